@@ -7,9 +7,9 @@ import json
 from hardpoint.api.model import DRA_DRIVER, dra_device_name
 from hardpoint.clients.grpc import RpcError, dial
 from hardpoint.clients.proto import dra_health_pb2, dra_pb2, pluginregistration_pb2
-from hardpoint.dra.health import HEALTH
-from hardpoint.dra.registration import REGISTRATION
-from hardpoint.dra.server import DRA_PLUGIN
+from hardpoint.kubelet.dra.health import HEALTH
+from hardpoint.kubelet.dra.registration import REGISTRATION
+from hardpoint.kubelet.dra.server import DRA_PLUGIN
 from hardpoint.testing import Kubelet
 from tests.fake_api import CLAIMS, NODE, SLICES
 from tests.support import eventually

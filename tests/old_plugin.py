@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hardpoint.clients.grpc import Listener, dial
 from hardpoint.clients.proto import deviceplugin_pb2 as wire
-from hardpoint.deviceplugin.server import DEVICE_PLUGIN, REGISTRATION
+from hardpoint.kubelet.deviceplugin.server import DEVICE_PLUGIN, REGISTRATION
 
 
 class OldPlugin:

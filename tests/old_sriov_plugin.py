@@ -9,8 +9,8 @@ from pathlib import Path
 from hardpoint.clients.grpc import Listener
 from hardpoint.clients.proto import deviceplugin_pb2 as wire
 from hardpoint.clients.proto import pluginregistration_pb2 as registration
-from hardpoint.deviceplugin.server import DEVICE_PLUGIN
-from hardpoint.dra.registration import REGISTRATION
+from hardpoint.kubelet.deviceplugin.server import DEVICE_PLUGIN
+from hardpoint.kubelet.dra.registration import REGISTRATION
 
 
 @contextlib.asynccontextmanager

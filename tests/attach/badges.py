@@ -45,7 +45,7 @@ class Badges(Provider, frozen=True):
 
 
 if __name__ == "__main__":
-    from hardpoint.attach import executor, sandboxes
+    from hardpoint.ports.attach import executor, sandboxes
 
     executor.POLL_SECONDS = executor.RETURN_SECONDS = executor.STUCK_SECONDS = executor.CHECK_SECONDS = 0.1
     executor.SKIPPED_SECONDS = executor.RETRY_SECONDS = 2

@@ -233,7 +233,7 @@ async def test_cleanup_takes_a_port_from_a_running_pod(rig):
     await rig.agent.stop()
     assert describe(rig.node, FIRST) is None
     script = (
-        "import sys; from hardpoint.attach import records; from hardpoint.config import Options;"
+        "import sys; from hardpoint.ports.attach import records; from hardpoint.config import Options;"
         "from hardpoint.providers import installed;"
         "options = Options(host_root=sys.argv[1], state_dir=sys.argv[2]);"
         "print([each.sandbox.pod for each in records.recorded(options)],"

@@ -1,5 +1,5 @@
 from hardpoint import Device, DeviceNode, Grant, Hardware
-from hardpoint.deviceplugin.preference import prefer
+from hardpoint.kubelet.deviceplugin.preference import prefer
 
 
 def replicas(target=""):

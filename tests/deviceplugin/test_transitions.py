@@ -1,6 +1,14 @@
 import pytest
 
-from hardpoint.deviceplugin.transitions import REGISTRATION, REPLACED, Fact, Phase, Replaced, State, step
+from hardpoint.kubelet.deviceplugin.transitions import (
+    REGISTRATION,
+    REPLACED,
+    Fact,
+    Phase,
+    Replaced,
+    State,
+    step,
+)
 
 ALONE = Fact.REPLACED_GONE | Fact.OTHERS_GONE
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from hardpoint.config import Options
-from hardpoint.dra import leftovers
+from hardpoint.kubelet.dra import leftovers
 from hardpoint.testing import simulate
 from tests.dra_kubelet import cdi_devices, claim, published, result, until_published
 from tests.fake_api import CLAIMS

@@ -140,7 +140,7 @@ async def test_a_node_without_dra_loads_none_of_it(host, api, kubelet, start_age
         *api.flags, command=[sys.executable, "-X", "importtime", "-m", "hardpoint", "agent"]
     )
     await eventually(lambda: api.objects(NODES)[NODE]["status"].get("capacity"))
-    assert "hardpoint.dra.driver" not in agent.log()
+    assert "hardpoint.kubelet.dra.driver" not in agent.log()
     assert not api.count(containing="resource.k8s.io")
     assert not list(kubelet.root.glob("plugins*"))
 

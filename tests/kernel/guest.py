@@ -18,7 +18,7 @@ import urllib.request
 import msgspec
 
 from hardpoint.clients.proto.deviceplugin_pb2 import Empty
-from hardpoint.deviceplugin.server import DEVICE_PLUGIN
+from hardpoint.kubelet.deviceplugin.server import DEVICE_PLUGIN
 from hardpoint.testing import AdmissionError, Kubelet
 from tests.container_runtime import FakeRuntime
 

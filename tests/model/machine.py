@@ -14,7 +14,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from hardpoint.recovery.executor import RESTARTS
+from hardpoint.controllers.recovery.executor import RESTARTS
 from tests.model.clock import new_loop
 from tests.model.node import Node
 from tests.usb import plug_usb

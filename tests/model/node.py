@@ -22,18 +22,18 @@ from hardpoint.clients.checkpoint import CHECKPOINT, PodDevicesEntry
 from hardpoint.clients.grpc import RpcError
 from hardpoint.clients.proto import cri_pb2, dra_pb2, podresources_pb2
 from hardpoint.clients.proto import deviceplugin_pb2 as wire
+from hardpoint.controllers.node.events import raise_events
+from hardpoint.controllers.node.recorder import Recorder
+from hardpoint.controllers.recovery.executor import Executor
 from hardpoint.cordon.names import hardware_named
-from hardpoint.deviceplugin import manager
-from hardpoint.dra.devices import pages, untainted
-from hardpoint.dra.paths import DraPaths
-from hardpoint.dra.prepared import PreparedClaims
-from hardpoint.dra.server import DraServer
 from hardpoint.inventory.cordons import Cordon
 from hardpoint.inventory.locating import listing
+from hardpoint.kubelet.deviceplugin import manager
+from hardpoint.kubelet.dra.devices import pages, untainted
+from hardpoint.kubelet.dra.paths import DraPaths
+from hardpoint.kubelet.dra.prepared import PreparedClaims
+from hardpoint.kubelet.dra.server import DraServer
 from hardpoint.linux.host import Host
-from hardpoint.node.events import raise_events
-from hardpoint.node.recorder import Recorder
-from hardpoint.recovery.executor import Executor
 from hardpoint.testing import SimulatedHost
 from tests.container_processes import end_container, start_container
 from tests.dra_kubelet import cdi_devices

@@ -18,7 +18,7 @@ def switch_the_rule_off(monkeypatch):
     """Exclusivity then follows the ID alone."""
     monkeypatch.setattr("hardpoint.inventory.withhold", lambda offers, *_: offers)
     monkeypatch.setattr("hardpoint.providers.files.units.Holders.each", lambda _: [])
-    monkeypatch.setattr("hardpoint.dra.prepared.PreparedClaims.recover", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr("hardpoint.kubelet.dra.prepared.PreparedClaims.recover", lambda *_: asyncio.sleep(0))
 
 
 def explore(number, steps):

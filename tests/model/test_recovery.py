@@ -5,8 +5,8 @@ import pytest
 from hardpoint import Provider
 from hardpoint.clients.kube import ApiError
 from hardpoint.config import Source
+from hardpoint.controllers.recovery.executor import RESTARTS
 from hardpoint.providers.files import DeviceFiles
-from hardpoint.recovery.executor import RESTARTS
 from tests.container_processes import end_container
 from tests.model.machine import Entry, Machine
 
@@ -81,7 +81,7 @@ def test_without_the_nodes_proc_no_restart_is_assumed_and_none_is_repeated(machi
 
 
 def test_a_flapping_cable_gets_few_restarts_and_the_last_one_in_the_end(machine, monkeypatch):
-    monkeypatch.setattr("hardpoint.recovery.executor.SECONDS_PER_RESTART", 60)
+    monkeypatch.setattr("hardpoint.controllers.recovery.executor.SECONDS_PER_RESTART", 60)
     pod = hold(machine, "restart")
     for _ in range(RESTARTS + 4):
         machine.replug("a", SAME_NUMBERS)

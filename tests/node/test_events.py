@@ -4,8 +4,8 @@ from types import SimpleNamespace
 from hardpoint import Device, Grant, Resource
 from hardpoint._util.aio import Latest
 from hardpoint.api.conditions import Condition, Kind
+from hardpoint.controllers.node.events import raise_events
 from hardpoint.inventory import Offer, Snapshot
-from hardpoint.node.events import raise_events
 
 NAME = "devic.es/stick"
 

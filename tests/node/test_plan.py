@@ -4,9 +4,9 @@ import jsonpatch
 import pytest
 
 from hardpoint import Device, NodeFacts, Provider, Resource
+from hardpoint.controllers.node.facts import PUBLISHED, plan
+from hardpoint.controllers.node.taint import removal, shortfalls
 from hardpoint.inventory import Offer, Snapshot
-from hardpoint.node.facts import PUBLISHED, plan
-from hardpoint.node.taint import removal, shortfalls
 
 EPC = "sgx.intel.com/epc"
 FACTS = NodeFacts({EPC: 4096000}, {"a.b/label": "true"}, {"note": ""})

@@ -10,10 +10,10 @@ import pytest
 
 from hardpoint import Attachment, Sandbox
 from hardpoint._util.state import StateFile
-from hardpoint.attach import records as attachments
 from hardpoint.config import Options
-from hardpoint.dra import records as claims
-from hardpoint.dra.paths import DraPaths
+from hardpoint.kubelet.dra import records as claims
+from hardpoint.kubelet.dra.paths import DraPaths
+from hardpoint.ports.attach import records as attachments
 from hardpoint.testing import AdmissionError, simulate
 from tests.soak.support import WIDGETS
 from tests.support import eventually, hardpoint, wait_for

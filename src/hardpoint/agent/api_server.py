@@ -41,10 +41,10 @@ async def use_api_server(context: Context) -> None:
     await inventory.until_ready()
     await asyncio.sleep(_HEAD_START_SECONDS)
     async with await _connect(options.kubeconfig) as client, asyncio.TaskGroup() as tasks:
-        from hardpoint.node.cordons import follow_cordons
-        from hardpoint.node.events import raise_events
-        from hardpoint.node.reconciler import NodeReconciler
-        from hardpoint.node.recorder import Recorder
+        from hardpoint.controllers.node.cordons import follow_cordons
+        from hardpoint.controllers.node.events import raise_events
+        from hardpoint.controllers.node.reconciler import NodeReconciler
+        from hardpoint.controllers.node.recorder import Recorder
 
         reconciler = NodeReconciler(client, options, inventory, connection.sliced)
         tasks.create_task(reconciler.run())

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from hardpoint._util.aio import Wakeup
 from hardpoint._util.state import StateError
 from hardpoint.agent.context import Context
-from hardpoint.attach.records import Kinds, state_file
-from hardpoint.attach.reporting import report
 from hardpoint.inventory.handover import needs_nri
+from hardpoint.ports.attach.records import Kinds, state_file
+from hardpoint.ports.attach.reporting import report
 
 if TYPE_CHECKING:
-    from hardpoint.attach.executor import Executor
+    from hardpoint.ports.attach.executor import Executor
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Attaching:
 
     @functools.cached_property
     def _executor(self) -> "Executor":
-        from hardpoint.attach.executor import Executor
+        from hardpoint.ports.attach.executor import Executor
 
         return Executor(self._context.options, self._context.inventory, self._kinds)
 
@@ -66,6 +66,6 @@ class Attaching:
         with snapshot.listening(wake.set), handover.orders.listening(wake.set):
             while not (handover.orders.value or any(map(needs_nri, snapshot.value.offers.values()))):
                 await wake.sleep()
-        from hardpoint.attach.sandboxes import Sandboxes
+        from hardpoint.ports.attach.sandboxes import Sandboxes
 
         await Sandboxes(self._context.options.nri_socket, handover, self._executor).run()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from hardpoint._util.aio import Latest
 from hardpoint._util.watching import Watcher
 from hardpoint.config import Options
-from hardpoint.deviceplugin.directory import PluginDirectory
+from hardpoint.controllers.node.connection import Connection
 from hardpoint.inventory import Inventory
-from hardpoint.node.connection import Connection
+from hardpoint.kubelet.deviceplugin.directory import PluginDirectory
 
 
 @dataclass

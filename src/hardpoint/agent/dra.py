@@ -10,10 +10,10 @@ from hardpoint.agent.api_server import why_no_api_server
 from hardpoint.agent.context import Context
 from hardpoint.api.model import DRA_DRIVER
 from hardpoint.config import Config
-from hardpoint.dra.paths import DraPaths
+from hardpoint.kubelet.dra.paths import DraPaths
 
 if TYPE_CHECKING:
-    from hardpoint.dra.driver import Driver
+    from hardpoint.kubelet.dra.driver import Driver
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def restore(context: Context) -> None:
     """Report prepared claims to the inventory, before its first scan."""
     paths = DraPaths(context.options)
     if os.path.exists(paths.claims):
-        from hardpoint.dra.records import claims_file, report
+        from hardpoint.kubelet.dra.records import claims_file, report
 
         try:
             report(context.inventory, claims_file(paths).read())
@@ -44,7 +44,7 @@ async def run(context: Context) -> None:
     context.unready[DRA_DRIVER] = "starting"
 
     def load() -> "type[Driver]":
-        from hardpoint.dra.driver import Driver
+        from hardpoint.kubelet.dra.driver import Driver
 
         return Driver
 

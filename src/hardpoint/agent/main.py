@@ -22,8 +22,8 @@ from hardpoint.agent.reloading import Reloader
 from hardpoint.agent.report import Reporter, survey
 from hardpoint.agent.systemd import notify_when_scanned
 from hardpoint.config import Config, Source
-from hardpoint.deviceplugin.manager import Manager
 from hardpoint.inventory.locating import Listing, listing
+from hardpoint.kubelet.deviceplugin.manager import Manager
 from hardpoint.linux.host import Host
 from hardpoint.providers import installed
 

@@ -31,8 +31,8 @@ async def run(context: Context) -> None:
 
 async def _recover(context: Context, client: "Client") -> None:
     from hardpoint.clients.cri import ContainerRuntime
-    from hardpoint.recovery.executor import Executor
-    from hardpoint.recovery.privileges import missing_privileges
+    from hardpoint.controllers.recovery.executor import Executor
+    from hardpoint.controllers.recovery.privileges import missing_privileges
 
     inventory, runtime = context.inventory, ContainerRuntime(context.options.cri_socket)
     checked, wake, backoff = set[str](), Wakeup(), Backoff(5, 300)

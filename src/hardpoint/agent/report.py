@@ -25,11 +25,11 @@ from hardpoint.api.provider import Provider, declarations
 from hardpoint.clients.checkpoint import PodDevicesEntry
 from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Options
-from hardpoint.deviceplugin.directory import PluginDirectory, connect_error
-from hardpoint.deviceplugin.specs import names_specs
 from hardpoint.inventory import Assignment, Inventory, Offer, Snapshot
 from hardpoint.inventory.faults import Fault
 from hardpoint.inventory.naming import Naming
+from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, connect_error
+from hardpoint.kubelet.deviceplugin.specs import names_specs
 from hardpoint.linux.devfs import device_files
 from hardpoint.linux.host import Host
 

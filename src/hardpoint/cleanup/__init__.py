@@ -10,21 +10,21 @@ from hardpoint._util.errors import HardpointError
 from hardpoint.agent.api_server import why_no_api_server
 from hardpoint.agent.once import look
 from hardpoint.api.provider import declarations
-from hardpoint.attach import records
 from hardpoint.cleanup import files, node
 from hardpoint.clients.kube import ApiError, Client
 from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Config
-from hardpoint.deviceplugin import device_info
-from hardpoint.deviceplugin.directory import PluginDirectory, answers
-from hardpoint.deviceplugin.links import Links
-from hardpoint.deviceplugin.specs import names_specs
-from hardpoint.dra import leftovers
-from hardpoint.dra.paths import DraPaths
+from hardpoint.controllers.node.facts import PUBLISHED
 from hardpoint.inventory import Inventory
 from hardpoint.inventory.changes import abridged
+from hardpoint.kubelet.deviceplugin import device_info
+from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, answers
+from hardpoint.kubelet.deviceplugin.links import Links
+from hardpoint.kubelet.deviceplugin.specs import names_specs
+from hardpoint.kubelet.dra import leftovers
+from hardpoint.kubelet.dra.paths import DraPaths
 from hardpoint.linux.host import Host
-from hardpoint.node.facts import PUBLISHED
+from hardpoint.ports.attach import records
 from hardpoint.providers import installed
 
 

@@ -5,15 +5,15 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from hardpoint.attach import records
 from hardpoint.clients.cdi import SIGNATURE
 from hardpoint.config import Options
-from hardpoint.deviceplugin.directory import SOCKET_PREFIX, PluginDirectory
-from hardpoint.deviceplugin.links import LINKS
-from hardpoint.deviceplugin.specs import SPEC_PREFIX
-from hardpoint.dra import leftovers
-from hardpoint.dra.paths import DraPaths
 from hardpoint.inventory import memory
+from hardpoint.kubelet.deviceplugin.directory import SOCKET_PREFIX, PluginDirectory
+from hardpoint.kubelet.deviceplugin.links import LINKS
+from hardpoint.kubelet.deviceplugin.specs import SPEC_PREFIX
+from hardpoint.kubelet.dra import leftovers
+from hardpoint.kubelet.dra.paths import DraPaths
+from hardpoint.ports.attach import records
 
 
 def left_behind(options: Options, directory: PluginDirectory, declared: Iterable[str]) -> list[Path]:

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from hardpoint._util.errors import HardpointError
 from hardpoint.api.model import NodeFacts
 from hardpoint.clients.kube import ApiError, Client, Object, url
+from hardpoint.controllers.node.facts import PUBLISHED, plan, published_keys, served_resources
 from hardpoint.inventory.cordons import PREFIX
-from hardpoint.node.facts import PUBLISHED, plan, published_keys, served_resources
 
 _POLL_SECONDS = 2
 _PATIENCE_SECONDS = 420  # the kubelet's five minutes, with room to spare

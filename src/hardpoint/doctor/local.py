@@ -21,9 +21,9 @@ from hardpoint.api.model import DRA_DRIVER, Finding
 from hardpoint.clients.grpc import RpcError
 from hardpoint.clients.podresources import list_allocatable
 from hardpoint.config import Config, Options
-from hardpoint.deviceplugin.directory import PluginDirectory, answers
 from hardpoint.doctor.findings import failure, ok, warning
 from hardpoint.doctor.node import OBSERVING, SELINUX_REMEDY, yielded_to
+from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, answers
 from hardpoint.linux.host import Host
 
 _AUDIT_LOG = "/var/log/audit/audit.log"

@@ -8,13 +8,13 @@ from hardpoint.agent.report import File, Report
 from hardpoint.api.conditions import Kind
 from hardpoint.api.declaration import Declaration
 from hardpoint.api.model import Finding
+from hardpoint.controllers.node.facts import refused_keys
 from hardpoint.doctor.findings import failure, ok, warning
 from hardpoint.doctor.objects import Object, amounts, condition, dig, is_ready
 from hardpoint.doctor.usage import Holder, Problem, Usage, on_node, sliced_devices
 from hardpoint.inventory import cordons
 from hardpoint.inventory.changes import abridged
 from hardpoint.linux.quantity import format_binary
-from hardpoint.node.facts import refused_keys
 
 SELINUX_REMEDY = (
     "Run the agent as the SELinux type spc_t: set the chart's agent.seLinuxType. "

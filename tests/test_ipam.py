@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hardpoint.linux import ipam
+from hardpoint.ports import ipam
 from tests.support import wait_for
 
 PLUGIN = """#!/bin/sh
@@ -20,7 +20,7 @@ def test_no_release_overtakes_an_add_that_has_outlived_its_agent(tmp_path):
     (tmp_path / "slow").write_text(PLUGIN)
     (tmp_path / "slow").chmod(0o755)
     lease = ipam.Lease(str(tmp_path), {"type": "slow"}, "sandbox", "/netns", "feed0", {})
-    script = f"from hardpoint.linux.ipam import *; take({lease!r})"
+    script = f"from hardpoint.ports.ipam import *; take({lease!r})"
     with subprocess.Popen([sys.executable, "-c", script]) as agent:
         wait_for((tmp_path / "began").exists)
         agent.kill()

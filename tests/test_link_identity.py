@@ -4,10 +4,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from hardpoint.linux.identity import among, in_pod
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.netlink import Link
-from hardpoint.linux.saved_link import Origin, SavedLink
+from hardpoint.ports.identity import among, in_pod
+from hardpoint.ports.saved_link import Origin, SavedLink
 from tests.released.files import released
 
 ADDRESS = "0000:3b:00.0"

@@ -12,7 +12,7 @@ from pyroute2 import IPRoute
 
 from hardpoint._util.state import StateFile
 from hardpoint.cli import main
-from hardpoint.linux import ipam
+from hardpoint.ports import ipam
 
 fuse = Path(sys.argv[1])
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hardpoint.linux import netns
+from hardpoint.ports import netns
 from hardpoint.testing import SimulatedHost
 from hardpoint.testing.onload_host import BRIDGE, PORTS, hide_interface, show_interface
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from hardpoint._util.errors import ConfigError
-from hardpoint.linux.network import Network, PortConfig, PortNetwork, Route, resolve
+from hardpoint.ports.network import Network, PortConfig, PortNetwork, Route, resolve
 from hardpoint.testing import simulate
 from hardpoint.testing.onload_host import BRIDGE, PORTS
 from tests.support import load, scan

@@ -1,6 +1,6 @@
 """What the JSON Schema says of a setting's text. The setting's own class checks it, with a better message."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -18,3 +18,4 @@ _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 Domain = Annotated[str, shape(rf"{_LABEL}(\.{_LABEL})*")]
 Name = Annotated[str, shape(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")]  # of a resource, in its domain
 PathOrEmpty = Annotated[str, shape(r"(/[^\x00]*)?")]
+Json = Annotated[dict[str, Any], "json"]  # for another program, so its numbers and booleans are not text

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 
 from hardpoint._util.errors import ConfigError
+from hardpoint._util.shapes import Json
 from hardpoint.api.provider import Provider
 from hardpoint.config.text import Retyped
-from hardpoint.linux.network import Json
 
 S = TypeVar("S", bound=msgspec.Struct)
 

@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hardpoint._util.shapes import Json
 from hardpoint.api.provider import Provider
 from hardpoint.config import DEVICES, MAX_ENTRIES, Options
 from hardpoint.config.binding import BOOLEANS, annotated, field_keys, is_struct, item_type, members
 from hardpoint.config.forms import LONG, short_forms
 from hardpoint.config.patterns import any_case, any_spelling, numerals, stripped
-from hardpoint.linux.network import Json
 
 Schema = dict[str, Any]
 

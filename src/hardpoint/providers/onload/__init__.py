@@ -19,7 +19,16 @@ from hardpoint.api.model import (
     Scan,
 )
 from hardpoint.linux.host import Host
-from hardpoint.linux.network import PortConfig, resolve
+from hardpoint.ports.network import PortConfig, resolve
+from hardpoint.ports.provider import (
+    Wanted,
+    as_before_the_move,
+    attach_ports,
+    check_claim,
+    is_held,
+    left_behind,
+    port_configs,
+)
 from hardpoint.providers.onload.addresses import ANNOTATION, pod_addresses
 from hardpoint.providers.onload.declaration import DECLARATION, mistakes
 from hardpoint.providers.onload.dedicated import dedicated_ports
@@ -35,15 +44,6 @@ from hardpoint.providers.onload.software import (
     examine,
     server_command,
     system_libraries,
-)
-from hardpoint.providers.ports import (
-    Wanted,
-    as_before_the_move,
-    attach_ports,
-    check_claim,
-    is_held,
-    left_behind,
-    port_configs,
 )
 
 _PROFILES = "/usr/libexec/onload/profiles"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from hardpoint.linux.network import IpInterface, parse_address
+from hardpoint.ports.network import IpInterface, parse_address
 
 ANNOTATION = "sfc-nic-ip"
 MAX_LENGTH = 4096

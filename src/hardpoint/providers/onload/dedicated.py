@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from hardpoint.api.model import Device, Held, Resource, Scan
 from hardpoint.linux.guards import netns_problem
 from hardpoint.linux.host import Host
-from hardpoint.linux.network import Network
+from hardpoint.ports.network import Network
+from hardpoint.ports.provider import Candidate, Variables, holders_of, offer
 from hardpoint.providers.onload.ports import DRIVER, Port
 from hardpoint.providers.onload.selectors import Selector
 from hardpoint.providers.onload.settings import Settings
-from hardpoint.providers.ports import Candidate, Variables, holders_of, offer
 
 _NAMELESS = "has no interface on the node, so the config's interface names cannot place it"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import PciFunction, interface_names, interface_problem, pci_functions
-from hardpoint.providers.ports import attributes_of
+from hardpoint.ports.provider import attributes_of
 
 DRIVER = "sfc"
 

@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from hardpoint._util.shapes import shape
 from hardpoint.api.model import Device, check_resource_name
-from hardpoint.linux.network import Network
+from hardpoint.ports.network import Network
+from hardpoint.ports.provider import PortProvider, variable_suffix
 from hardpoint.providers.onload.ports import DRIVER, Port
 from hardpoint.providers.onload.selectors import Selector
-from hardpoint.providers.ports import PortProvider, variable_suffix
 
 SHARED_RESOURCE = "amd.com/onload"
 PORT_RESOURCE = "solarflare/smartNIC"

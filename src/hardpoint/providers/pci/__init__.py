@@ -8,11 +8,11 @@ from msgspec.structs import asdict
 from hardpoint.api.model import Device, Finding, Held, NetworkData, Sandbox, Scan
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
-from hardpoint.linux.network import Network, resolve
+from hardpoint.ports.network import Network, resolve
+from hardpoint.ports.provider import PortProvider, Wanted, attach_ports, check_claim, port_configs
 from hardpoint.providers.pci.diagnosis import findings
 from hardpoint.providers.pci.scanning import Look
 from hardpoint.providers.pci.settings import Settings
-from hardpoint.providers.ports import PortProvider, Wanted, attach_ports, check_claim, port_configs
 
 
 class Pci(Settings, frozen=True):

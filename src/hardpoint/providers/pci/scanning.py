@@ -8,17 +8,9 @@ from hardpoint.api.model import Device, DeviceNode, Grant, Held, Resource, Scan
 from hardpoint.linux.guards import HAS_VIRTUAL_FUNCTIONS, netns_problem
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface
-from hardpoint.linux.network import Network
 from hardpoint.linux.pci import PciFunction, is_for_user_space, may_have_interface, read_interfaces
-from hardpoint.providers.pci.bus import Function, functions, functions_under
-from hardpoint.providers.pci.diagnosis import why_none_is_chosen
-from hardpoint.providers.pci.files import VHOST_NET, DeviceFiles
-from hardpoint.providers.pci.guards import Guards, idle
-from hardpoint.providers.pci.rdma import DIRECTORY, Found, Rdma
-from hardpoint.providers.pci.selectors import Matcher, Selector
-from hardpoint.providers.pci.settings import Settings
-from hardpoint.providers.pci.variables import WithInfo
-from hardpoint.providers.ports import (
+from hardpoint.ports.network import Network
+from hardpoint.ports.provider import (
     Candidate,
     PortProvider,
     Variables,
@@ -27,6 +19,14 @@ from hardpoint.providers.ports import (
     left_behind,
     offer,
 )
+from hardpoint.providers.pci.bus import Function, functions, functions_under
+from hardpoint.providers.pci.diagnosis import why_none_is_chosen
+from hardpoint.providers.pci.files import VHOST_NET, DeviceFiles
+from hardpoint.providers.pci.guards import Guards, idle
+from hardpoint.providers.pci.rdma import DIRECTORY, Found, Rdma
+from hardpoint.providers.pci.selectors import Matcher, Selector
+from hardpoint.providers.pci.settings import Settings
+from hardpoint.providers.pci.variables import WithInfo
 
 _HIDDEN_BY_A_POD = ("linkTypes", "isRdma")
 _NO_RDMA = Found((), ())
@@ -60,7 +60,7 @@ class Look:
             return Scan(warnings=[f"{name}: no function is offered: {why}"], missing={name: why})
 
         if entry.moves:  # now, so that the first pod's start does not wait for it
-            import_module("hardpoint.linux.move")
+            import_module("hardpoint.ports.move")
         refusals = {address: f"is served by {other}" for address, other in self._taken(list(chosen)).items()}
         # A pod that asks for one of a pool must not be given the card, which resets the others.
         refusals |= {each.parent.address: HAS_VIRTUAL_FUNCTIONS for each in chosen if each.parent}

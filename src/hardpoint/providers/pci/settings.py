@@ -3,10 +3,10 @@
 from typing import ClassVar, Literal
 
 from hardpoint.api.model import check_resource_name
-from hardpoint.linux.network import Network
+from hardpoint.ports.network import Network
+from hardpoint.ports.provider import PortProvider
 from hardpoint.providers.pci.rdma import Rdma
 from hardpoint.providers.pci.selectors import DeviceType, Matcher, Selector, pci_address
-from hardpoint.providers.ports import PortProvider
 
 MAX_SELECTORS = 256
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from hardpoint.api.model import Device
-from hardpoint.providers.ports import Variables
+from hardpoint.ports.provider import Variables
 
 # A container's path, and where it goes in the _INFO variable.
 _KEYS = [

@@ -22,7 +22,6 @@ from hardpoint.api.provider import Provider
 from hardpoint.linux.guards import used_by_node
 from hardpoint.linux.host import Host, cni_bin_dir_of
 from hardpoint.linux.netdev import Interface, spare_name
-from hardpoint.linux.network import Network, PortConfig, PortNetwork, link_name, resolve
 from hardpoint.linux.pci import (
     DEVICES,
     PciFunction,
@@ -30,10 +29,11 @@ from hardpoint.linux.pci import (
     interface_problem,
     may_have_interface,
 )
+from hardpoint.ports.network import Network, PortConfig, PortNetwork, link_name, resolve
 
 if TYPE_CHECKING:
-    from hardpoint.linux.duplicates import Holder
-    from hardpoint.linux.saved_link import SavedLink
+    from hardpoint.ports.duplicates import Holder
+    from hardpoint.ports.saved_link import SavedLink
 
 _ONE_CLOCK_TO_A_CARD = ("sfc", "ice")  # drivers
 _CLOCK = re.compile(r"/dev/ptp[0-9]+")
@@ -92,7 +92,7 @@ class PortProvider(Provider, frozen=True):
 
     @classmethod
     def release(cls, host: Host, attachment: Attachment) -> None:
-        from hardpoint.linux.move import move_out
+        from hardpoint.ports.move import move_out
 
         saved, sandbox = _saved(attachment), attachment.sandbox
         driver = saved.pod.driver if saved.pod else cls.driver
@@ -100,13 +100,13 @@ class PortProvider(Provider, frozen=True):
 
     @classmethod
     def release_after_reboot(cls, host: Host, attachment: Attachment) -> None:
-        from hardpoint.linux.move import release_addresses
+        from hardpoint.ports.move import release_addresses
 
         release_addresses(attachment.id, _saved(attachment))
 
     @classmethod
     def check_attachment(cls, host: Host, attachment: Attachment) -> str:
-        from hardpoint.linux.held_link import Fault, fault
+        from hardpoint.ports.held_link import Fault, fault
 
         saved, sandbox = _saved(attachment), attachment.sandbox
         port, pod = f"{attachment.id} ({saved.name})", f"{sandbox.namespace}/{sandbox.pod}"
@@ -214,7 +214,7 @@ def attach_ports(
     wait: bool = True,
 ) -> dict[str, NetworkData]:
     """As `Provider.attach`. A port that has a record keeps the network in it. `wait` is for the carrier."""
-    from hardpoint.linux.move import Move, Target, move_in
+    from hardpoint.ports.move import Move, Target, move_in
 
     records = [held.attachments[each.device.id] for each in ports if each.device.id in held.attachments]
     if any(each.claim and each.problem for each in records):
@@ -299,20 +299,20 @@ def clock_of(host: Host, function: PciFunction) -> tuple[DeviceNode, ...]:
 
 
 def _saved(attachment: Attachment) -> "SavedLink":
-    from hardpoint.linux.saved_link import SavedLink
+    from hardpoint.ports.saved_link import SavedLink
 
     return msgspec.convert(attachment.saved, SavedLink)
 
 
 def _has_left(attachment: Attachment) -> bool:
-    from hardpoint.linux.held_link import Fault, fault
+    from hardpoint.ports.held_link import Fault, fault
 
     sandbox = attachment.sandbox
     return fault(attachment.id, _saved(attachment), sandbox.netns, sandbox.netns_inode) is Fault.LEFT
 
 
 def _holders(held: Held) -> Iterator[tuple[str, "Holder"]]:
-    from hardpoint.linux.duplicates import Holder
+    from hardpoint.ports.duplicates import Holder
 
     for id, each in held.attachments.items():
         with contextlib.suppress(msgspec.ValidationError):  # another kind of device

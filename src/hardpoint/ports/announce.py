@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from hardpoint.linux import netns
-from hardpoint.linux.carrier import has_carrier
+from hardpoint.ports import netns
+from hardpoint.ports.carrier import has_carrier
 
 log = logging.getLogger(__name__)
 

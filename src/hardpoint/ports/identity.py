@@ -17,7 +17,7 @@ from hardpoint.linux.pci import (
     net_directory,
     pci_function,
 )
-from hardpoint.linux.saved_link import Origin, SavedLink
+from hardpoint.ports.saved_link import Origin, SavedLink
 
 
 def origin_of(host: Host, node: Socket, function: PciFunction, link: Link) -> Origin:

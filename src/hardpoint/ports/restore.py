@@ -5,9 +5,9 @@ import errno
 import os
 from collections.abc import Iterator
 
-from hardpoint.linux import devconf, ethtool
 from hardpoint.linux.netlink import Link, Socket, attempting, link_at, remove_altnames
-from hardpoint.linux.saved_link import NO_DAD, Address, Route, SavedLink
+from hardpoint.ports import devconf, ethtool
+from hardpoint.ports.saved_link import NO_DAD, Address, Route, SavedLink
 
 # IFF_DEBUG, _NOTRAILERS, _NOARP, _PROMISC, _ALLMULTI, _MULTICAST, _PORTSEL, _AUTOMEDIA and _DYNAMIC
 _SETTABLE_FLAGS = 0xF3A4

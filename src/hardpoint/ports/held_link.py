@@ -3,10 +3,10 @@
 import enum
 import time
 
-from hardpoint.linux import devconf, identity, netns
 from hardpoint.linux import netlink as net
-from hardpoint.linux.carrier import all_have_carrier
-from hardpoint.linux.saved_link import SavedLink
+from hardpoint.ports import devconf, identity, netns
+from hardpoint.ports.carrier import all_have_carrier
+from hardpoint.ports.saved_link import SavedLink
 
 CARRIER_SECONDS = 10  # a link trains for seconds after it is set up; the kubelet waits 30
 

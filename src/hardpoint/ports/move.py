@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hardpoint.linux import duplicates, held_link, identity, ipam, netns, pod_network
 from hardpoint.linux import netlink as net
 from hardpoint.linux.addresses import addresses_in_environment
-from hardpoint.linux.announce import announce
-from hardpoint.linux.duplicates import Holder
 from hardpoint.linux.guards import interfaces_in_use, netns_problem, used_by_node
-from hardpoint.linux.held_link import CARRIER_SECONDS
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import read_interface, spare_name
 from hardpoint.linux.netlink import Link, attempting
-from hardpoint.linux.network import PortNetwork, link_name
 from hardpoint.linux.pci import PciFunction, interface_problem, net_directory, pci_function
-from hardpoint.linux.restore import restore
-from hardpoint.linux.saved_link import InPod, SavedLink, capture
+from hardpoint.ports import duplicates, held_link, identity, ipam, netns, pod_network
+from hardpoint.ports.announce import announce
+from hardpoint.ports.duplicates import Holder
+from hardpoint.ports.held_link import CARRIER_SECONDS
+from hardpoint.ports.network import PortNetwork, link_name
+from hardpoint.ports.restore import restore
+from hardpoint.ports.saved_link import InPod, SavedLink, capture
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from hardpoint.linux import devconf, ethtool
-from hardpoint.linux.ipam import Lease
 from hardpoint.linux.netlink import UNICAST, Link, Socket, routes_through
-from hardpoint.linux.network import PortNetwork
+from hardpoint.ports import devconf, ethtool
+from hardpoint.ports.ipam import Lease
+from hardpoint.ports.network import PortNetwork
 
 NO_DAD = 0x02
 _KEPT_FLAGS = NO_DAD | 0x200  # and IFA_F_NOPREFIXROUTE

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hardpoint.linux.network import Route, parse_address
+from hardpoint.ports.network import Route, parse_address
 
 log = logging.getLogger(__name__)
 

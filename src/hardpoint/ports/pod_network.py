@@ -8,11 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hardpoint.linux import devconf, network
 from hardpoint.linux import netlink as net
 from hardpoint.linux.netlink import Link, Socket, attempting
-from hardpoint.linux.restore import add_address, add_route
-from hardpoint.linux.saved_link import Address, InPod, Route, SavedLink
+from hardpoint.ports import devconf, network
+from hardpoint.ports.restore import add_address, add_route
+from hardpoint.ports.saved_link import Address, InPod, Route, SavedLink
 
 _MAIN, _LOCAL = 254, 255
 _TABLES = 10_000  # a link's own routing table is this plus its index

@@ -3,16 +3,17 @@
 import ipaddress
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
+
+from hardpoint._util.shapes import Json
 
 NAME_LENGTH = 15  # of an interface
 MAX_ITEMS = 64  # routes, or addresses: each costs the pod's start some milliseconds
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
-Json = Annotated[dict[str, Any], "json"]  # for another program, so its numbers and booleans are not text
 Mtu = Annotated[int, Meta(ge=68, le=65535)]
 Vlan = Annotated[int, Meta(ge=1, le=4094)]
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from hardpoint.clients.checkpoint import CHECKPOINT
 from hardpoint.testing import AdmissionError
 from tests.container_processes import end_container, start_container
 from tests.support import eventually, hardpoint, http_get, metric, reported, warns
@@ -121,14 +120,10 @@ async def test_two_entries_share_a_file_unless_one_is_exclusive(host, kubelet, s
 
 async def test_one_container_may_ask_for_its_stick_under_two_names(host, kubelet, start_agent):
     plug_usb(host, "1-1", "0403:6001", 2, "A", ["ttyUSB0/tty/ttyUSB0"])
-    kubelet.pods["other"] = {"example.com/other": ["a"]}  # so that there is a checkpoint, as on any real node
     await start_agent(config=config(entry("old", TTY), entry("new", DONGLE)))
     await kubelet.until(lambda: kubelet.allocatable(OLD) and kubelet.allocatable(NEW))
-    await eventually((kubelet.plugin_directory / CHECKPOINT).exists)
-    grants = await asyncio.gather(
-        *(kubelet.allocate(name, list(kubelet.devices[name])) for name in (OLD, NEW))
-    )
-    assert [each.host_paths for each in grants] == [("/dev/ttyUSB0",), ("/dev/bus/usb/001/002",)]
+    grants = await kubelet.admit_limits("both", {OLD: 1, NEW: 1})
+    assert [grant.host_paths for grant in grants.values()] == [("/dev/ttyUSB0",), ("/dev/bus/usb/001/002",)]
 
 
 async def test_a_directory_is_shared_with_entries_for_its_files_and_held_through_a_rename(

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,8 +32,13 @@ class AdmissionError(Exception):
 class Kubelet:
     """Use as `async with Kubelet(directory) as kubelet`. Keep the directory's path short, for its sockets.
 
-    It keeps the real one's habits: it dials back inside Register, never dials again by itself, knows
-    connections by resource name alone, drops a list over 4 MiB, and deletes every socket when it starts.
+    It keeps the real one's habits:
+
+    - It dials back inside Register, and never dials again by itself.
+    - It knows connections by resource name alone, and drops a list over 4 MiB.
+    - It deletes every socket in the plugin directory when it starts.
+    - It admits one pod at a time.
+    - It writes its checkpoint once for each container, and again at every list from any plugin.
     """
 
     def __init__(self, root: str | Path) -> None:
@@ -47,6 +52,7 @@ class Kubelet:
         self._plugins: dict[str, tuple[Channel, wire.DevicePluginOptions]] = {}
         self._streams: set[asyncio.Task[None]] = set()
         self._changes = Latest(0)
+        self._admitting = asyncio.Lock()
         self._listeners = [
             Listener(self.plugin_directory / "kubelet.sock", REGISTRATION.routes(Register=self._register)),
             Listener(
@@ -99,49 +105,86 @@ class Kubelet:
         await self.until(lambda: resource in self.devices and self.allocatable(resource) == count)
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> Grant:
-        """One Allocate call for one container, with no bookkeeping."""
+        """Make one Allocate call for one container, with no bookkeeping."""
         request = wire.AllocateRequest(container_requests=[wire.ContainerAllocateRequest(devices_ids=ids)])
-        (given,) = (await self._call(resource, "Allocate", request)).container_responses
-        self._responses |= dict.fromkeys(((resource, id) for id in ids), given.SerializeToString())
-        return Grant(
-            tuple(
-                DeviceNode(node.host_path, node.container_path, node.permissions) for node in given.devices
-            ),
-            tuple(Mount(mount.host_path, mount.container_path, mount.read_only) for mount in given.mounts),
-            dict(given.envs),
-        )
+        reply = await self._call(resource, "Allocate", request)
+        (response,) = reply.container_responses
+        for id in ids:
+            self._responses[resource, id] = response.SerializeToString()
+        nodes = [
+            DeviceNode(node.host_path, node.container_path, node.permissions) for node in response.devices
+        ]
+        mounts = [Mount(mount.host_path, mount.container_path, mount.read_only) for mount in response.mounts]
+        return Grant(tuple(nodes), tuple(mounts), dict(response.envs))
 
     async def admit(self, pod: str, resource: str, count: int = 1) -> Grant:
         """Give a one-container pod in the namespace `default` free devices, and start it."""
-        held = {id for each in self.pods.values() for id in each.get(resource, ())}
-        healthy = {id for id, healthy in self.devices.get(resource, {}).items() if healthy}
+        grants = await self.admit_limits(pod, {resource: count})
+        return grants[resource]
+
+    async def admit_limits(self, pod: str, limits: Mapping[str, int], pause: float = 0) -> dict[str, Grant]:
+        """Like `admit`, for a container that asks for several resources. Gives the grants by resource.
+
+        `pause` is the time in seconds between two Allocate calls, which a busy node can stretch.
+        """
+        async with self._admitting:
+            grants = await self._allocate_container(pod, limits, pause)
+        for resource in limits:
+            _, options = self._plugin(resource)
+            if options.pre_start_required:
+                request = wire.PreStartContainerRequest(devices_ids=self.pods[pod][resource])
+                await self._call(resource, "PreStartContainer", request)
+        return grants
+
+    async def _allocate_container(
+        self, pod: str, limits: Mapping[str, int], pause: float
+    ) -> dict[str, Grant]:
+        """Each resource counts as the pod's once its Allocate returns, before the checkpoint says so."""
+        grants: dict[str, Grant] = {}
+        try:
+            for resource, count in limits.items():
+                if grants:
+                    await asyncio.sleep(pause)
+                ids = await self._choose(resource, count)
+                grants[resource] = await self.allocate(resource, ids)
+                self.pods.setdefault(pod, {})[resource] = ids
+        except AdmissionError:
+            # The pod has failed, which frees what it was given so far.
+            if grants:
+                del self.pods[pod]
+            raise
+        self._write_checkpoint()
+        return grants
+
+    async def _choose(self, resource: str, count: int) -> list[str]:
+        held = {id for resources in self.pods.values() for id in resources.get(resource, ())}
+        healthy = {id for id, is_healthy in self.devices.get(resource, {}).items() if is_healthy}
         free = sorted(healthy - held, key=natural_order)
         if len(free) < count:
             raise AdmissionError(f"Insufficient {resource}")
-        options = self._plugins[resource][1]
-        if options.get_preferred_allocation_available:
-            choice = wire.ContainerPreferredAllocationRequest(available_deviceIDs=free, allocation_size=count)
-            request = wire.PreferredAllocationRequest(container_requests=[choice])
-            (preferred,) = (await self._call(resource, "GetPreferredAllocation", request)).container_responses
-            free = list(dict.fromkeys([id for id in preferred.deviceIDs if id in free] + free))
-        grant = await self.allocate(resource, free[:count])
-        self.pods.setdefault(pod, {})[resource] = free[:count]
-        self._checkpoint()
-        if options.pre_start_required:
-            await self._call(
-                resource, "PreStartContainer", wire.PreStartContainerRequest(devices_ids=free[:count])
-            )
-        return grant
+        _, options = self._plugin(resource)
+        if not options.get_preferred_allocation_available:
+            return free[:count]
+        choice = wire.ContainerPreferredAllocationRequest(available_deviceIDs=free, allocation_size=count)
+        request = wire.PreferredAllocationRequest(container_requests=[choice])
+        reply = await self._call(resource, "GetPreferredAllocation", request)
+        (response,) = reply.container_responses
+        preferred = [id for id in response.deviceIDs if id in free]
+        return list(dict.fromkeys(preferred + free))[:count]
 
     def delete(self, pod: str) -> None:
         """Like the real one, it tells no plugin."""
         del self.pods[pod]
 
-    async def _call(self, resource: str, method: str, request: object) -> Any:
+    def _plugin(self, resource: str) -> tuple[Channel, wire.DevicePluginOptions]:
         if resource not in self._plugins:
             raise AdmissionError(f"no plugin serves {resource}")
+        return self._plugins[resource]
+
+    async def _call(self, resource: str, method: str, request: object) -> Any:
+        channel, _ = self._plugin(resource)
         try:
-            return await DEVICE_PLUGIN.call(self._plugins[resource][0], method, request, _CALL_SECONDS)
+            return await DEVICE_PLUGIN.call(channel, method, request, _CALL_SECONDS)
         except RpcError as error:
             raise AdmissionError(str(error)) from error
 
@@ -164,16 +207,16 @@ class Kubelet:
         return wire.Empty()
 
     async def _listen(self, resource: str, channel: Channel) -> None:
+        lists = DEVICE_PLUGIN.stream(channel, "ListAndWatch", wire.Empty())
         with contextlib.suppress(RpcError):
-            async with contextlib.aclosing(
-                DEVICE_PLUGIN.stream(channel, "ListAndWatch", wire.Empty())
-            ) as lists:
+            async with contextlib.aclosing(lists):
                 async for listed in lists:
                     if listed.ByteSize() > MAX_LIST_BYTES:
                         return
                     self.devices[resource] = {
                         device.ID: device.health == "Healthy" for device in listed.devices
                     }
+                    self._write_checkpoint()
                     self._changes.set(self._changes.value + 1)
 
     def _disconnected(self, resource: str, channel: Channel, stream: "asyncio.Task[None]") -> None:
@@ -185,21 +228,29 @@ class Kubelet:
             self.devices[resource] = dict.fromkeys(self.devices[resource], False)
         self._changes.set(self._changes.value + 1)
 
+    def _checkpoint_entries(self) -> list[PodDevicesEntry]:
+        entries = []
+        for pod, resources in self.pods.items():
+            uid = self._uids.get(pod, f"uid-{pod}")
+            for resource, ids in resources.items():
+                responses = dict.fromkeys(self._responses.get((resource, id), b"") for id in ids)
+                entries.append(PodDevicesEntry(uid, "app", resource, {"-1": ids}, b"".join(responses)))
+        return entries
+
+    def _write_checkpoint(self) -> None:
+        registered = {
+            resource: [id for id, is_healthy in devices.items() if is_healthy]
+            for resource, devices in self.devices.items()
+        }
+        data = {"PodDeviceEntries": self._checkpoint_entries() or None, "RegisteredDevices": registered}
+        write_atomically(self.plugin_directory / CHECKPOINT, msgspec.json.encode({"Data": data}))
+
     def _checkpoint(self) -> None:
-        entries = [
-            PodDevicesEntry(
-                self._uids.get(pod, f"uid-{pod}"),
-                "app",
-                resource,
-                {"-1": ids},
-                b"".join(dict.fromkeys(self._responses.get((resource, id), b"") for id in ids)),
-            )
-            for pod, held in self.pods.items()
-            for resource, ids in held.items()
-        ]
-        if entries != (read_checkpoint(str(self.plugin_directory)) or []):
-            content = msgspec.json.encode({"Data": {"PodDeviceEntries": entries}})
-            write_atomically(self.plugin_directory / CHECKPOINT, content)
+        """Record the pods that a test has put straight into `pods`, as their admission would have."""
+        if self._admitting.locked():
+            return
+        if self._checkpoint_entries() != (read_checkpoint(str(self.plugin_directory)) or []):
+            self._write_checkpoint()
 
     async def _list_pods(self, _: object) -> pods_wire.ListPodResourcesResponse:
         self._checkpoint()

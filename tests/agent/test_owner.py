@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from hardpoint import Provider, Scan
+from hardpoint import Provider
 from hardpoint._util.errors import ConfigError
 from hardpoint.clients.checkpoint import read_checkpoint
 from hardpoint.clients.proto.deviceplugin_pb2 import ContainerAllocateResponse
@@ -114,22 +114,19 @@ async def test_cleanup_waits_for_the_holder_and_then_removes_the_spec(host, kube
     assert not list(agent.cdi_dir.iterdir())
 
 
-def test_a_provider_keeps_an_owner_setting_of_its_own():
+def test_every_section_takes_an_owner_so_no_provider_may_have_a_setting_of_that_name():
     class Plain(Provider, frozen=True):
-        def scan(self, host, held):
-            return Scan()
-
-    class Badge(Plain, frozen=True):
-        path: str
-        owner: str = "nobody"
+        pass
 
     def load(text):
-        return Source(lambda _: {"plain": Plain, "badge": Badge}, environ={}).load(text.encode()).providers
+        return Source(lambda _: {"plain": Plain}, environ={}).load(text.encode()).providers["plain"]
 
-    assert (Badge("/dev/a", "ann").path, Badge("/dev/a").owner) == ("/dev/a", "nobody")
-    loaded = load("{plain: {Owner: Container}, badge: {path: /dev/a, owner: container}}")
-    assert [each.device_owner for each in loaded.values()] == ["container", "host"]
-    assert loaded["badge"].owner == "container"
-    assert load("badge: {path: /dev/a, deviceOwner: container}")["badge"].device_owner == "container"
+    assert load("plain: {Owner: Container}").device_owner == "container"
     with pytest.raises(ConfigError, match=r"plain\.owner: .* write host or container"):
         load("plain: {owner: 1000}")
+    with pytest.raises(ConfigError, match="unknown key"):
+        load("plain: {deviceOwner: container}")
+    with pytest.raises(ValueError, match="same name"):
+
+        class Badge(Provider, frozen=True):
+            owner: str = "nobody"

@@ -238,7 +238,8 @@ def test_device_classes_are_the_examples_and_one_for_each_device_entry():
 
 
 def test_only_a_pool_with_ports_through_dra_gets_nri_claim_status_and_their_classes():
-    plain = render("config: {api: dra, onload: {mode: exclusive}}")
+    plain = render("config: {api: dra, onload: {mode: exclusive, api: device-plugin}}")
+    assert "nri" in str(render("config: {api: dra, onload: {mode: exclusive}}")[AGENT])
     assert not re.search("nri|resourceclaims/status|solarflare", str(plain))
     config = yaml.safe_load((REPO / "examples/onload/dra-config.yaml").read_text())
     config["onload"]["sharedQueues"] = True

@@ -64,11 +64,11 @@ def test_a_bad_file_names_the_line_and_the_pool(text, words):
 
 
 @pytest.mark.parametrize("name", ["values.yaml", "a/values-prod.yml", "home.values.yaml"])
-def test_a_config_stays_one_whatever_its_name_and_check_says_so(tmp_path, name):
+def test_a_config_in_a_file_named_as_values_is_refused_as_helm_would(tmp_path, name):
     (file := tmp_path / name).parent.mkdir(exist_ok=True)
     file.write_text("devices: [kvm]")
-    done = hardpoint("check", "--strict", file)
-    assert done.returncode == 0 and "indent it under config" in done.stderr
+    done = hardpoint("check", file)
+    assert done.returncode == 2 and "indent it under config" in done.stderr
 
 
 def test_each_of_the_charts_keys_marks_a_values_file():

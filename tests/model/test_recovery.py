@@ -2,9 +2,7 @@
 
 import pytest
 
-from hardpoint import Provider
 from hardpoint.clients.kube import ApiError
-from hardpoint.config import Source
 from hardpoint.controllers.recovery.executor import RESTARTS
 from hardpoint.providers.files import DeviceFiles
 from tests.container_processes import end_container
@@ -157,16 +155,6 @@ def test_without_the_right_it_says_so_once_and_acts_when_it_has_it(machine, monk
     assert "cannot delete" in blocked["message"] and machine.node.pods
     machine.settle(11)
     assert not machine.node.pods
-
-
-def test_a_providers_own_setting_of_that_name_asks_for_nothing():
-    class Earlier(Provider, frozen=True):
-        path: str = ""
-        recovery: str = ""
-
-    loaded = Source(lambda _: {"old": Earlier}, "config.yaml", {}, {}).load(b"old: {recovery: replace}")
-    assert loaded.providers["old"] == Earlier("", "replace", api="device-plugin")
-    assert loaded.providers["old"].device_recovery == "none"
 
 
 @both_apis

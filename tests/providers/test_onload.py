@@ -307,7 +307,9 @@ def test_a_bad_setting_says_what_to_write(settings, message):
         load(f"onload: {{{settings}}}")
 
 
-def test_a_global_dra_default_leaves_whole_ports_on_the_device_plugin_api():
-    config = load("onload: {mode: exclusive}", api="dra")
+def test_a_global_dra_default_holds_for_every_mode_but_multus():
+    config = load("onload: {mode: multus}", api="dra")
     assert config.providers["onload"].api == "device-plugin" and len(config.warnings) == 1
+    config = load("onload: {mode: exclusive}", api="dra")
+    assert (config.providers["onload"].api, config.warnings) == ("dra", ())
     assert load(api="dra").providers["onload"].api == "dra"

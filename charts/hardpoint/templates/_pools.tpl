@@ -79,7 +79,7 @@ Takes (list POOL EARLIER).
 {{- $no := list "false" "no" "off" "0" }}
 {{- $mode := has (dig "enabled" true $onload | toString) $no | ternary "" ($onload.mode | default "shared") }}
 {{- $dra := contains "\"api\":\"dra\"" $text }}
-{{- $onloadClaims := and (eq $mode "exclusive") (eq ($onload.api | toString) "dra") (not .observe) }}
+{{- $onloadClaims := and (eq $mode "exclusive") (eq ($onload.api | default $config.api | toString) "dra") (not .observe) }}
 {{- $pci := include "hardpoint.pciNeeds" $config | fromJson }}
 {{- $moving := and (or (eq $mode "exclusive") $pci.moving) (not .observe) }}
 {{- $nri := or $onloadClaims (and $pci.claimedPorts (not .observe)) }}

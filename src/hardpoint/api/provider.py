@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from hardpoint.api.declaration import Declaration, Pod
 from hardpoint.api.model import Api, Attachment, Device, Finding, Held, NetworkData, Sandbox, Scan
@@ -22,10 +22,9 @@ class Provider(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown
 
     enabled: bool = True
     api: Api | None = None  # the agent fills in its default
-    # Their keys are `owner`, `recovery` and `replaceAfter`, unless a subclass has a setting of that name.
-    device_owner: Literal["host", "container"] = "host"
-    device_recovery: Literal["none", "restart", "replace"] = "none"
-    device_replace_after: Annotated[int, Meta(ge=0, le=10**7)] = 60  # seconds
+    device_owner: Literal["host", "container"] = field(default="host", name="owner")
+    device_recovery: Literal["none", "restart", "replace"] = field(default="none", name="recovery")
+    device_replace_after: Annotated[int, Meta(ge=0, le=10**7)] = field(default=60, name="replaceAfter")
 
     def scan(self, host: Host, held: Held) -> Scan:
         """Say what the host has now. Read through `host` only, and change nothing.
@@ -104,5 +103,5 @@ class Provider(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown
 
 
 def declarations(kinds: Mapping[str, Provider | type[Provider]]) -> dict[str, Declaration]:
-    """By section, of those that have one. Another provider may have a setting of that name."""
-    return {key: kind.declaration for key, kind in kinds.items() if isinstance(kind.declaration, Declaration)}
+    """The declarations of those that have one, by section."""
+    return {section: kind.declaration for section, kind in kinds.items() if kind.declaration}

@@ -3,7 +3,7 @@ import click
 from hardpoint._util.errors import ConfigError
 from hardpoint._util.logs import printable
 from hardpoint.config import Source
-from hardpoint.config.values import is_named_as_values, load_pools
+from hardpoint.config.values import load_pools
 from hardpoint.providers import installed
 
 
@@ -16,8 +16,6 @@ def command(file: str, strict: bool) -> None:
     content = source.read()
     if (pools := load_pools(source, content)) is None:
         configs = {file: source.load(content)}
-        if is_named_as_values(file):
-            click.echo("note: this is read as an agent's config; for Helm, indent it under config", err=True)
     else:
         configs = {f"{file}, pool {name}": config for name, config in pools.items()}
     warnings = dict.fromkeys(warning for config in configs.values() for warning in config.warnings)

@@ -13,7 +13,6 @@ import msgspec
 
 from hardpoint._util.errors import ConfigError
 from hardpoint._util.shapes import Json
-from hardpoint.api.provider import Provider
 from hardpoint.config.text import Retyped
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -83,12 +82,7 @@ def fold(key: str) -> str:
 
 
 def field_keys(struct: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldInfo]:
-    fields = {fold(field.encode_name): field for field in _fields(struct)}
-    # A field of Provider called `owner` would reorder the fields of a subclass that has its own.
-    for key in ("owner", "recovery", "replaceAfter") if issubclass(struct, Provider) else ():
-        if fold(key) not in fields:
-            fields[fold(key)] = msgspec.structs.replace(fields.pop(f"device{fold(key)}"), encode_name=key)
-    return fields
+    return {fold(field.encode_name): field for field in _fields(struct)}
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:

@@ -53,10 +53,6 @@ _BOOLEANS = {
 }
 
 
-def is_named_as_values(path: str) -> bool:
-    return bool(_FILE_NAME.fullmatch(os.path.basename(path)))
-
-
 def load_pools(source: Source, content: bytes) -> dict[str, Config] | None:
     """By name, for each enabled pool. None if this is no values file. Raises ConfigError."""
     name = source.path or "config"
@@ -72,7 +68,7 @@ def load_pools(source: Source, content: bytes) -> dict[str, Config] | None:
         for key in written.keys() & _KEYS - set(sections)
         if not strays or isinstance(written[key], Mapping)
     }
-    if not (chart or (is_named_as_values(name) and not strays)):
+    if not (chart or _FILE_NAME.fullmatch(os.path.basename(name))):
         return None
     values = _children(Entry(parse(content, name, _as_helm_passes_on), name))
     if strays:

@@ -173,9 +173,6 @@ class Onload(Settings, frozen=True):
     def dra_obstacle(self) -> str:
         if self.mode == "multus":
             return "Multus finds a port through the device plugin API"
-        # Pods that ask in their limits have always worked under a global `api: dra`.
-        if self.mode == "exclusive" and self.api != "dra":
-            return "exclusive mode uses DRA only if its own section says `api: dra`"
         return ""
 
     @classmethod

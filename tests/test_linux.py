@@ -28,10 +28,20 @@ def test_pci_functions_are_read_with_their_interfaces(host):
 
 
 def test_every_public_name_and_field_is_described(host):
-    fields = [*linux.PciFunction._fields, *linux.Interface._fields]
+    fields = list(linux.Interface._fields)
     (stick, _) = linux.usb_devices(Host(simulate(host.root, "usb").root))
     fields += [name for name in dir(stick) if not name.startswith("_")]
     assert [name for name in [*linux.__all__, *fields] if f"`{name}" not in PAGE] == []
+
+
+def test_a_virtual_function_has_every_documented_attribute(host):
+    functions = {
+        function.address: function for function in linux.pci_functions(Host(simulate(host.root, "pci").root))
+    }
+    child = functions["0000:18:01.2"]
+    assert (child.vendor, child.device, child.class_code, child.driver) == (0x8086, 0x1889, 0x020000, "iavf")
+    assert (child.numa_node, child.pcie_root, child.interfaces[0].name) == (0, "pci0000:00", "ens2f0v2")
+    assert (child.vf_number, child.num_vfs, functions[child.physfn].num_vfs) == (2, 0, 6)
 
 
 def test_importing_it_loads_no_netlink():

@@ -113,7 +113,7 @@ def test_a_name_that_fits_no_port_gets_a_warning(node):
 def test_pools_take_ports_by_address_name_or_virtual_function(node):
     functions = add_virtual_functions(node, 4)
     pools = f"""pools: [
-        {{name: feed, ports: ['ens1f0#0-1']}},
+        {{name: feed, ports: ['ens1f0#0,1']}},
         {{name: a.example/b, ports: ['{FIRST}#3', ens1f1]}},
         {{name: late, ports: [ens1f1]}}]"""
     assert {name: list(ids) for name, ids in offered(node, pools).items()} == {

@@ -58,6 +58,7 @@ def holding(*ids):
         ("pciAddresses: ['18:01.1', '0000:D8:01.0']", "", [VF[1], MLX[0]]),
         ("pfNames: ['ENS2F0#0,2-3', 'ens2f0#5']", "", [VF[0], VF[2], VF[3], VF[5]]),
         ("pfNames: [ens2f1]", "", []),
+        ("pfNames: ['ens3f0#*']", "", MLX),
         ("rootDevices: ['0000:18:00.0#4-9', 'd8:00.0']", "", [*VF[4:], *MLX]),
         ("rootDevices: ['18:00.0'], pfNames: [ens3f0]", "", []),
         ("linkTypes: [ether], drivers: [vfio-pci]", "", VF[4:]),

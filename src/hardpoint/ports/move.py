@@ -218,7 +218,7 @@ def _movable(host: Host, node: net.Socket, move: Move, node_ips: Sequence[str]) 
         why = "no link has its name and MAC; the agent needs hostNetwork"
     if link is None:
         raise ValueError(f"{move.address} is not moved: {netns_problem(host, [port.address]) or why}")
-    alone = port._replace(interfaces=(read_interface(host, link.name, net_directory(host, port.address)),))
+    alone = port.with_interfaces(read_interface(host, link.name, port.net_directory))
     if why := used_by_node(host, [alone], node_ips).get(port.address, ""):
         raise ValueError(f"{alone} is not moved: it {why}")
     return port, link

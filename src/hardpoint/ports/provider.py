@@ -125,7 +125,7 @@ def as_before_the_move(host: Host, function: PciFunction, held: Held, multus: bo
     """sysfs shows nothing of a port in a pod, and whatever the pod left on one that has just come back."""
     if attachment := held.attachments.get(function.address):
         saved = attachment.saved
-        return function._replace(interfaces=(Interface(saved["name"], saved.get("mac", ""), saved["speed"]),))
+        return function.with_interfaces(Interface(saved["name"], saved.get("mac", ""), saved["speed"]))
     # Multus leaves no record. What it has left on the node is the function's other interface.
     if (
         multus
@@ -133,7 +133,7 @@ def as_before_the_move(host: Host, function: PciFunction, held: Held, multus: bo
         and is_held(function.address, held)
         and has_interface_away(host, function)
     ):
-        return function._replace(interfaces=())
+        return function.with_interfaces()
     return function
 
 

@@ -32,7 +32,7 @@ def pci(host: SimulatedHost) -> None:
 
 
 def home(host: SimulatedHost, address: str) -> str:
-    """A function's directory."""
+    """The function's directory under /sys/devices."""
     return "/" + os.path.relpath(host.path(f"{_DEVICES}/{address}").resolve(), host.root.resolve())
 
 

@@ -2,77 +2,102 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from hardpoint.api.model import Device, Hardware, natural_order
 
-HostPaths = tuple[str, ...]  # replicas of one physical device grant the same host paths
+HostPaths = tuple[str, ...]  # The replicas of one physical device grant the same host paths.
+Groups = dict[Hardware, list[str]]  # The IDs of the free functions in each IOMMU group.
 
 
 def prefer(
     devices: Mapping[str, Device], available: Sequence[str], required: Sequence[str], size: int
 ) -> list[str]:
-    """Spread replicas: first over hardware that this container lacks, then over the least used."""
-    chosen = list(dict.fromkeys(required))
-    # Not by all the devices: a holder's ID that has left the config is listed with no hardware.
-    if all(_is_function(devices[id]) for id in devices.keys() & {*available, *chosen}):
-        return _functions(devices, available, chosen, size)
-    free: dict[HostPaths, list[str]] = defaultdict(list)
-    for id in sorted(set(available) - set(chosen), key=natural_order, reverse=True):
-        if id in devices:
-            free[devices[id].grant.host_paths].append(id)
+    """Up to `size` IDs, beginning with the required ones."""
+    required = list(dict.fromkeys(required))
+    begun = [devices[device_id] for device_id in required if device_id in devices]
+    free_ids = (devices.keys() & available) - set(required)
+    free = [devices[device_id] for device_id in sorted(free_ids, key=natural_order)]
+    wanted = size - len(required)
+    # The other devices do not count, since a holder's ID that has left the config is listed with no hardware.
+    if all(_is_function(device) for device in (*begun, *free)):
+        return required + _pack_functions(begun, free, wanted)
     replicas = Counter(device.grant.host_paths for device in devices.values())
-    taken = Counter(devices[id].grant.host_paths for id in chosen if id in devices)
-    placed = {path: source for id in chosen if id in devices for path, source in _placements(devices[id])}
+    return required + _spread_replicas(begun, free, wanted, replicas)
 
-    queue = [(taken[each], replicas[each] - len(ids), each) for each, ids in free.items()]
+
+def _spread_replicas(
+    begun: Sequence[Device], free: Sequence[Device], wanted: int, replicas: Mapping[HostPaths, int]
+) -> list[str]:
+    """Hardware that this container lacks comes first, and then the hardware that is least used."""
+    spare: dict[HostPaths, list[Device]] = defaultdict(list)
+    for device in reversed(free):
+        spare[device.grant.host_paths].append(device)
+    in_container = Counter(device.grant.host_paths for device in begun)
+    placed = {target: source for device in begun for target, source in _placements(device)}
+
+    queue = [(in_container[paths], replicas[paths] - len(spare[paths]), paths) for paths in spare]
     heapq.heapify(queue)
-    while queue and len(chosen) < size:
-        times, in_use, hardware = heapq.heappop(queue)
-        device = devices[free[hardware].pop()]
+    chosen: list[str] = []
+    while queue and len(chosen) < wanted:
+        times_chosen, in_use, paths = heapq.heappop(queue)
+        device = spare[paths].pop()
         # Two units with one fixed container path would fail in Allocate.
-        if any(placed.get(path, source) != source for path, source in _placements(device)):
+        if any(placed.get(target, source) != source for target, source in _placements(device)):
             continue
         placed.update(_placements(device))
         chosen.append(device.id)
-        if free[hardware]:
-            heapq.heappush(queue, (times + 1, in_use + 1, hardware))
+        if spare[paths]:
+            heapq.heappush(queue, (times_chosen + 1, in_use + 1, paths))
     return chosen
-
-
-def _is_function(device: Device) -> bool:
-    return device.exclusive and any(each.kind == "pci" for each in device.hardware or ())
-
-
-def _functions(
-    devices: Mapping[str, Device], available: Sequence[str], chosen: list[str], size: int
-) -> list[str]:
-    """As few NUMA nodes as can be, and there as few IOMMU groups: the rest of a group is withheld."""
-    free: dict[int | None, dict[Hardware, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for id in sorted((devices.keys() & available) - set(chosen), key=natural_order):
-        free[devices[id].numa_node][_unit(devices[id])].append(id)
-    begun = [devices[id] for id in chosen if id in devices]
-    nodes, units = {each.numa_node for each in begun}, set(map(_unit, begun))
-
-    def misfit(have: int) -> tuple[bool, int]:
-        """The smallest that is enough comes first, or else the largest."""
-        return have < size - len(chosen), abs(have - size + len(chosen))
-
-    while free and len(chosen) < size:
-        here = free.pop(min(free, key=lambda it: (it not in nodes, misfit(sum(map(len, free[it].values()))))))
-        while here and len(chosen) < size:
-            # A larger group than is needed would waste its other functions.
-            wanted = size - len(chosen)
-            best = min(here, key=lambda it: (it not in units, len(here[it]) > wanted, misfit(len(here[it]))))
-            chosen += here.pop(best)[:wanted]
-    return chosen
-
-
-def _unit(device: Device) -> Hardware:
-    """The same for functions that go to one pod together: a group comes last in their hardware."""
-    return (device.hardware or ())[-1]
 
 
 def _placements(device: Device) -> list[tuple[str, str]]:
+    """Each of its fixed paths in a container, with the host path behind it."""
     nodes = [(node.target, node.host_path) for node in device.grant.nodes if not node.series]
-    return nodes + [(mount.target, mount.host_path) for mount in device.grant.mounts]
+    mounts = [(mount.target, mount.host_path) for mount in device.grant.mounts]
+    return nodes + mounts
+
+
+def _is_function(device: Device) -> bool:
+    return device.exclusive and any(hardware.kind == "pci" for hardware in device.hardware or ())
+
+
+def _pack_functions(begun: Sequence[Device], free: Sequence[Device], wanted: int) -> list[str]:
+    """As few NUMA nodes as can be, and there as few IOMMU groups, since the rest of a group is withheld."""
+    nodes: dict[int | None, Groups] = defaultdict(lambda: defaultdict(list))
+    for device in free:
+        nodes[device.numa_node][_group_of(device)].append(device.id)
+    begun_nodes = {device.numa_node for device in begun}
+    begun_groups = {_group_of(device) for device in begun}
+
+    chosen: list[str] = []
+    while nodes and len(chosen) < wanted:
+        groups = nodes.pop(_best_node(nodes, begun_nodes, wanted - len(chosen)))
+        while groups and len(chosen) < wanted:
+            short = wanted - len(chosen)
+            chosen += groups.pop(_best_group(groups, begun_groups, short))[:short]
+    return chosen
+
+
+def _best_node(nodes: Mapping[int | None, Groups], begun: Container[int | None], wanted: int) -> int | None:
+    def rank(node: int | None) -> tuple[bool, bool, int]:
+        """The smallest node that has enough comes first, or else the largest."""
+        count = sum(len(ids) for ids in nodes[node].values())
+        return node not in begun, count < wanted, abs(count - wanted)
+
+    return min(nodes, key=rank)
+
+
+def _best_group(groups: Groups, begun: Container[Hardware], wanted: int) -> Hardware:
+    def rank(group: Hardware) -> tuple[bool, bool, int]:
+        """A larger group than is needed would waste its other functions."""
+        count = len(groups[group])
+        return group not in begun, count > wanted, abs(count - wanted)
+
+    return min(groups, key=rank)
+
+
+def _group_of(device: Device) -> Hardware:
+    """Functions that go to one pod together have the same, since a group comes last in their hardware."""
+    return (device.hardware or ())[-1]

@@ -15,7 +15,7 @@ Entry = dict[str, Any]
 
 PER_SLICE = 128
 CORDON_TAINT = {"key": f"{DRA_DRIVER}/cordoned", "effect": "NoSchedule"}
-_MAX_FIELDS = 32  # attributes and capacities together
+_MAX_FIELDS = 32  # Attributes and capacities count together.
 _MAX_TEXT = 64
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _FIELD_NAME = re.compile(rf"((?=[^/]{{1,63}}/){_LABEL}(\.{_LABEL})*/)?[A-Za-z_]\w{{0,31}}", re.ASCII)
@@ -30,7 +30,8 @@ def pages(offers: Mapping[str, Offer], host: Host) -> tuple[list[list[Entry]], s
     alone: list[list[Entry]] = []
     warnings: set[str] = set()
     for name, offer in sorted(offers.items()):
-        if why := _obstacle(offer.resource):
+        why = _obstacle(offer.resource)
+        if why:
             warnings.add(f"{name} is left out: {why}")
             continue
         for device in offer.resource.devices:
@@ -63,9 +64,10 @@ def _entry(resource: str, device: Device, host: Host, warnings: set[str]) -> Ent
         return None
     attributes = {}
     for name, value in _facts(resource, device, host).items():
+        typed = _typed(value)
         if not _is_name(name):
             warnings.add(f"{resource}: the attribute {name!r} is left out: not an identifier of up to 32")
-        elif typed := _typed(value):
+        elif typed:
             attributes[name] = typed
         else:
             warnings.add(
@@ -88,19 +90,21 @@ def _facts(resource: str, device: Device, host: Host) -> dict[str, object]:
     facts: dict[str, object] = {}
     if device.numa_node is not None and device.numa_node >= 0:
         facts["numaNode"] = device.numa_node
-    if paths := device.grant.host_paths:
-        facts["hostPath"] = paths[0]
+    if device.grant.host_paths:
+        facts["hostPath"] = device.grant.host_paths[0]
     home = _sysfs_home(device, host)
-    if root := pci.pcie_root(home):
+    root, address = pci.pcie_root(home), pci.pci_address(home)
+    if root:
         facts["resource.kubernetes.io/pcieRoot"] = root
-    if address := pci.pci_address(home):
+    if address:
         facts["pciAddress"] = address
     return facts | dict(device.attributes) | {"resource": resource, "id": device.id}
 
 
 def _sysfs_home(device: Device, host: Host) -> str:
     """The device's directory under /sys/devices, whose path leads through the PCI tree; or empty."""
-    if address := device.attributes.get("pciAddress"):
+    address = device.attributes.get("pciAddress")
+    if address:
         return host.resolve(f"{pci.DEVICES}/{address}") or ""
     return device_path(host, device.grant.nodes[0].host_path) if device.grant.nodes else ""
 

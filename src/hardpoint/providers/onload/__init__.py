@@ -34,7 +34,6 @@ from hardpoint.providers.onload.declaration import DECLARATION, mistakes
 from hardpoint.providers.onload.dedicated import dedicated_ports
 from hardpoint.providers.onload.ports import DRIVER, Port, driver_warning, find_ports
 from hardpoint.providers.onload.profile import ProfileError, load_profile
-from hardpoint.providers.onload.selectors import Selector
 from hardpoint.providers.onload.settings import Settings
 from hardpoint.providers.onload.shared import slots
 from hardpoint.providers.onload.software import (
@@ -45,6 +44,7 @@ from hardpoint.providers.onload.software import (
     server_command,
     system_libraries,
 )
+from hardpoint.providers.selectors import Pattern
 
 _PROFILES = "/usr/libexec/onload/profiles"
 _SHRUB = "/run/onload"  # the sockets of the controllers of shared receive queues
@@ -85,7 +85,10 @@ class Onload(Settings, frozen=True):
             warnings += [
                 f"Onload: {text} in the config names no port of this node"
                 for text in self.selectors
-                if not any(map(Selector.parse(text).matches, named if text in self.exclude else found))
+                if not any(
+                    Pattern.parse(text).matches(port.function)
+                    for port in (named if text in self.exclude else found)
+                )
             ]
         annotations = {self.annotation_key: "" if software.problem else software.version}
         return msgspec.structs.replace(scan, node=NodeFacts(annotations=annotations), warnings=warnings)

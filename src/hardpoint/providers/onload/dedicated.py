@@ -10,8 +10,8 @@ from hardpoint.linux.host import Host
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import Candidate, Variables, holders_of, offer
 from hardpoint.providers.onload.ports import DRIVER, Port
-from hardpoint.providers.onload.selectors import Selector
 from hardpoint.providers.onload.settings import Settings
+from hardpoint.providers.selectors import Pattern
 
 _NAMELESS = "has no interface on the node, so the config's interface names cannot place it"
 
@@ -51,7 +51,7 @@ def _in_pools(
     settings: Settings, held: Held, ports: Sequence[Port], names: Sequence[str], base: Device
 ) -> Iterator[Candidate]:
     holders = holders_of(held)
-    by_name = any(Selector.parse(text).by_name for text in settings.selectors)
+    by_name = any(Pattern.parse(text).needs_interface for text in settings.selectors)
     for port in ports:
         name, refusal = settings.resource_for(port), ""
         if by_name and not port.name:

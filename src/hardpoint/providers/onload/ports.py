@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface
-from hardpoint.linux.pci import PciFunction, interface_names, interface_problem, pci_functions
+from hardpoint.linux.pci import PciFunction, interface_problem, pci_functions
 from hardpoint.ports.provider import attributes_of
 
 DRIVER = "sfc"
@@ -29,7 +29,6 @@ _MODELS |= {(0x10EE, 0x5084): "X3", (0x1022, 0x1190): "X4ANA"}
 class Port(NamedTuple):
     function: PciFunction
     model: str
-    physfn_names: tuple[str, ...]  # of a virtual function: its physical function's interfaces
 
     def __str__(self) -> str:
         return str(self.function)
@@ -48,7 +47,7 @@ class Port(NamedTuple):
         return self.interface.name
 
     def showing(self, *interfaces: Interface) -> "Port":
-        return self._replace(function=self.function._replace(interfaces=interfaces))
+        return self._replace(function=self.function.with_interfaces(*interfaces))
 
     def by_interface(self) -> list["Port"]:
         """Once for each interface: an X3522 with DSFP cables has two to a function."""
@@ -96,6 +95,5 @@ def find_ports(host: Host) -> list[Port]:
         unknown = "Solarflare" if (function.vendor, function.driver) == (_SOLARFLARE, DRIVER) else ""
         model = _MODELS.get((function.vendor, function.device), unknown)
         if model and function.class_code >> 8 == 0x0200:
-            names = interface_names(host, function.physfn) if function.physfn else []
-            ports.append(Port(function, model, tuple(names)))
+            ports.append(Port(function, model))
     return ports

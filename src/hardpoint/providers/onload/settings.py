@@ -11,7 +11,7 @@ from hardpoint.api.model import Device, check_resource_name
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import PortProvider, variable_suffix
 from hardpoint.providers.onload.ports import DRIVER, Port
-from hardpoint.providers.onload.selectors import Selector
+from hardpoint.providers.selectors import Pattern
 
 SHARED_RESOURCE = "amd.com/onload"
 PORT_RESOURCE = "solarflare/smartNIC"
@@ -71,7 +71,7 @@ class Settings(PortProvider, frozen=True):
         self._check_names()
         self._check_match()
         for text in self.selectors:
-            Selector.parse(text)
+            Pattern.parse(text)
 
     def _check_names(self) -> None:
         try:
@@ -145,4 +145,4 @@ class Settings(PortProvider, frozen=True):
 
 
 def _any_matches(selectors: tuple[str, ...], port: Port) -> bool:
-    return any(Selector.parse(text).matches(port) for text in selectors)
+    return any(Pattern.parse(text).matches(port.function) for text in selectors)

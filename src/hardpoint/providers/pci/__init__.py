@@ -11,7 +11,7 @@ from hardpoint.linux.host import Host
 from hardpoint.ports.network import Network, resolve
 from hardpoint.ports.provider import PortProvider, Wanted, attach_ports, check_claim, port_configs
 from hardpoint.providers.pci.diagnosis import findings
-from hardpoint.providers.pci.scanning import Look
+from hardpoint.providers.pci.scanning import EntryScan
 from hardpoint.providers.pci.settings import Settings
 
 
@@ -19,12 +19,14 @@ class Pci(Settings, frozen=True):
     def after(self, earlier: Mapping[str, Provider]) -> "Pci":
         """This entry, leaving to those providers the functions that they serve."""
         rivals = {
-            key: each for key, each in earlier.items() if isinstance(each, PortProvider) and each.enabled
+            key: provider
+            for key, provider in earlier.items()
+            if isinstance(provider, PortProvider) and provider.enabled
         }
         return _InConfig(**asdict(self), earlier=rivals, follow=self.follows_files)
 
     def scan(self, host: Host, held: Held) -> Scan:
-        return Look(self, {}, self.follows_files, host, held).scan()
+        return EntryScan(self, {}, self.follows_files, host, held).run()
 
     def checks(self, host: Host) -> Iterator[Finding]:
         return findings(self, host)
@@ -43,17 +45,17 @@ class Pci(Settings, frozen=True):
     ) -> Mapping[str, NetworkData]:
         network = self.network or Network()
         ports = [
-            Wanted(each, str(each.attributes.get("driver", "")), resolve(network, port_configs(each)))
-            for each in devices
+            Wanted(device, str(device.attributes.get("driver", "")), resolve(network, port_configs(device)))
+            for device in devices
         ]
         return attach_ports(host, held, ports, sandbox, save)
 
 
 class _InConfig(Pci, frozen=True, kw_only=True):
-    """Its own fields are no keys of the config."""
+    """An entry that knows the providers before it. Its own fields are no keys of the config."""
 
     earlier: Mapping[str, PortProvider]
     follow: bool
 
     def scan(self, host: Host, held: Held) -> Scan:
-        return Look(self, self.earlier, self.follow, host, held).scan()
+        return EntryScan(self, self.earlier, self.follow, host, held).run()

@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from hardpoint.linux.host import Host, with_recorded
-from hardpoint.linux.pci import pci_address
+from hardpoint.linux.pci import PciFunction, pci_address
 from hardpoint.linux.sysfs import names_in
-from hardpoint.providers.pci.bus import Function
 
 _BLOCK = "/sys/class/block"
 _LIST_ADDRESSES = 0x8912  # SIOCGIFCONF
@@ -26,7 +25,7 @@ class Guards:
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    def refusal(self, function: Function) -> str:
+    def refusal(self, function: PciFunction) -> str:
         """Completes a sentence that starts with the function."""
         if function.parent and function.is_network:
             return ""
@@ -67,7 +66,7 @@ class Guards:
             yield from (self._host.resolve(each) or "" for each in self._host.glob(f"{subsystem}/nvme*"))
 
 
-def idle(host: Host, functions: Collection[Function]) -> set[str]:
+def idle(host: Host, functions: Collection[PciFunction]) -> set[str]:
     """The addresses of the virtual functions whose one interface has no address, route or link on top of it.
 
     Netlink takes milliseconds to say the same of each. It is still asked before every move.
@@ -78,10 +77,12 @@ def idle(host: Host, functions: Collection[Function]) -> set[str]:
             routed.add(line.rpartition(" ")[2])
     routed.update(with_recorded(host, "interfaces-with-ipv4", dict.fromkeys(_with_ipv4_address(), "")))
     return {
-        each.address
-        for each in functions
-        if each.parent and len(each.names) == 1 and each.names[0] not in routed
-        if _is_bare(names_in(host, f"{each.at}/net/{each.names[0]}"))
+        function.address
+        for function in functions
+        if function.parent
+        and len(function.interface_names) == 1
+        and function.interface_names[0] not in routed
+        if _is_bare(names_in(host, f"{function.net_directory}/{function.interface_names[0]}"))
     }
 
 

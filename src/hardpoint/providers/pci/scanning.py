@@ -1,14 +1,22 @@
-"""One entry's look at the host."""
+"""One entry's scan: the functions that it chooses, less those that must stay, each with its health."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from itertools import chain
 
 from hardpoint.api.model import Device, DeviceNode, Grant, Held, Resource, Scan
+from hardpoint.linux import rdma
 from hardpoint.linux.guards import HAS_VIRTUAL_FUNCTIONS, netns_problem
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface
-from hardpoint.linux.pci import PciFunction, is_for_user_space, may_have_interface, read_interfaces
+from hardpoint.linux.pci import (
+    PciFunction,
+    functions_with_interfaces,
+    is_for_user_space,
+    may_have_interface,
+    pci_function,
+    pci_functions,
+    virtual_functions,
+)
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import (
     Candidate,
@@ -19,195 +27,241 @@ from hardpoint.ports.provider import (
     left_behind,
     offer,
 )
-from hardpoint.providers.pci.bus import Function, functions, functions_under
 from hardpoint.providers.pci.diagnosis import why_none_is_chosen
-from hardpoint.providers.pci.files import VHOST_NET, DeviceFiles
+from hardpoint.providers.pci.grants import VHOST_NET, Environment, FileFinder
 from hardpoint.providers.pci.guards import Guards, idle
-from hardpoint.providers.pci.rdma import DIRECTORY, Found, Rdma
-from hardpoint.providers.pci.selectors import Matcher, Selector
 from hardpoint.providers.pci.settings import Settings
-from hardpoint.providers.pci.variables import WithInfo
+from hardpoint.providers.selectors import Selector
 
-_HIDDEN_BY_A_POD = ("linkTypes", "isRdma")
-_NO_RDMA = Found((), ())
+# The node cannot see what these keys ask for while a pod has the function's interface.
+_KEYS_HIDDEN_BY_A_POD = ("linkTypes", "isRdma")
 
 
-class Look:
+class EntryScan:
     def __init__(
         self, entry: Settings, earlier: Mapping[str, PortProvider], follow: bool, host: Host, held: Held
     ) -> None:
-        self._entry, self._host, self._held = entry, host, held
+        """`earlier` are the providers that have the first choice of functions, by their keys."""
+        self._entry = entry
+        self._earlier = earlier
+        self._host = host
+        self._held = held
         self._name = entry.resource
-        self._earlier, self._files = earlier, DeviceFiles(host, follow)
-        self._rdma, self._guards = Rdma(host), Guards(host)
+        self._matchers = entry.matchers()
         self._holders = holders_of(held)
+        self._finder = FileFinder(host, follow)
+        self._guards = Guards(host)
         self._lost: dict[str, str] = {}
-        self._warnings: dict[str, None] = {}
+        self._warnings: set[str] = set()
 
-    def scan(self) -> Scan:
-        entry, host, name = self._entry, self._host, self._name
+    def run(self) -> Scan:
+        host, name = self._host, self._name
         # sysfs sends no events, but a function that is made or bound gets an interface or a file.
         host.watch_links()
-        host.listdir(DIRECTORY)
-        matchers, parents = entry.matchers(self._rdma), [each.parents for each in entry.selectors]
-        present = functions_under(host, chain(*parents)) if all(parents) else functions(host)
-        chosen = {each: selector for each in present if (selector := self._choose(each, matchers))}
-        if not chosen:
-            why = f"nothing matches: {why_none_is_chosen(matchers, list(functions(host)))}"
-            return Scan(missing={name: why}, lost=self._lost)
-        ports = [each for each in chosen if may_have_interface(each.driver) and each.names]
-        if ports and (why := netns_problem(host, [ports[0].address, ports[-1].address])):
-            return Scan(warnings=[f"{name}: no function is offered: {why}"], missing={name: why})
+        host.listdir(rdma.DIRECTORY)
 
-        if entry.moves:  # now, so that the first pod's start does not wait for it
+        chosen = self._choose()
+        if not chosen:
+            why = why_none_is_chosen(self._matchers, pci_functions(host))
+            return Scan(missing={name: f"nothing matches: {why}"}, lost=self._lost)
+        ports = [function for function in chosen if _shows_interface(function)]
+        why = netns_problem(host, [ports[0].address, ports[-1].address]) if ports else ""
+        if why:
+            return Scan(warnings=[f"{name}: no function is offered: {why}"], missing={name: why})
+        if self._entry.moves:
+            # It is loaded now, so that the first pod's start does not wait for it.
             import_module("hardpoint.ports.move")
-        refusals = {address: f"is served by {other}" for address, other in self._taken(list(chosen)).items()}
-        # A pod that asks for one of a pool must not be given the card, which resets the others.
-        refusals |= {each.parent.address: HAS_VIRTUAL_FUNCTIONS for each in chosen if each.parent}
+
+        refusals = self._refusals(list(chosen))
         unused = idle(host, ports)
         candidates = [
-            self._candidate(each, selector, refusals.get(each.address, ""), each.address in unused)
-            for each, selector in chosen.items()
+            self._candidate(
+                function, selector, refusals.get(function.address, ""), function.address in unused
+            )
+            for function, selector in chosen.items()
         ]
-        offered, left_out = offer(host, self._held, candidates, entry.moves)
-        devices, reasons = offered.get(name, []), list(_summary(left_out))
-        # To choose a card by its vendor is to choose the parent too, and nothing is wrong with that.
-        notable = _summary([each for each in left_out if not (devices and each.function.num_vfs)])
-        stranded = () if entry.moves else self._held.attachments.values()
-        warnings = [*notable, *self._warnings, *(left_behind(it) for it in stranded if it.resource == name)]
+        offered, left_out = offer(host, self._held, candidates, self._entry.moves)
+        has_network = any(function.is_network for function in chosen)
+        return self._result(offered.get(name, []), left_out, has_network)
+
+    def _result(self, devices: Sequence[Device], left_out: Sequence[Candidate], has_network: bool) -> Scan:
+        entry, name = self._entry, self._name
         network = (entry.network or Network()) if entry.moves else None
         resource = Resource(
             name,
             devices,
-            WithInfo(Variables(name, network), entry.extra),
+            Environment(Variables(name, network), entry.info_by_address),
             entry.old_sockets,
             attached=entry.moves,
-            for_multus=not entry.moves and any(each.is_network for each in chosen),
+            for_multus=has_network and not entry.moves,
         )
+        # To choose a card by its vendor is to choose the parent too, and nothing is wrong with that.
+        notable = [candidate for candidate in left_out if not (devices and candidate.function.num_vfs)]
+        warnings = [*_summary(notable), *sorted(self._warnings)]
+        if not entry.moves:
+            attachments = self._held.attachments.values()
+            warnings += [left_behind(attachment) for attachment in attachments if attachment.resource == name]
         return Scan(
             [resource] if devices or name in self._holders.values() else [],
-            warnings=[f"{name}: {each}" for each in warnings],
-            missing={} if devices else {name: "; ".join(reasons)},
+            warnings=[f"{name}: {warning}" for warning in warnings],
+            missing={} if devices else {name: "; ".join(_summary(left_out))},
             withdrawn={
-                it.function.address: f"{it.function} is not offered: it {it.refusal}" for it in left_out
+                candidate.function.address: f"{candidate.function} is not offered: it {candidate.refusal}"
+                for candidate in left_out
             },
             lost=self._lost,
         )
 
-    def _choose(self, function: Function, matchers: Sequence[Matcher]) -> Selector | None:
-        ours = self._holders.get(function.address) == self._name
-        excused = (*_HIDDEN_BY_A_POD, *(() if function.driver else ("drivers",))) if ours else ()
-        for matcher in matchers:
-            if (key := matcher.obstacle(function, excused)) is None:
+    def _choose(self) -> dict[PciFunction, Selector]:
+        """The functions that match, each with the first selector that it matches."""
+        chosen = {}
+        for function in self._functions_to_try():
+            selector = self._selector_for(function)
+            if selector:
+                chosen[function] = selector
+        return chosen
+
+    def _functions_to_try(self) -> list[PciFunction]:
+        """If every selector names its cards, the other cards' functions need not be read."""
+        parents = [selector.parents for selector in self._entry.selectors]
+        if not all(parents):
+            return pci_functions(self._host)
+        patterns = [pattern for group in parents for pattern in group]
+        addresses = {pattern.name for pattern in patterns if pattern.is_address}
+        addresses |= functions_with_interfaces(self._host, (pattern.name for pattern in patterns))
+        cards = [pci_function(self._host, address) for address in sorted(addresses)]
+        return [function for card in cards if card for function in virtual_functions(card)]
+
+    def _selector_for(self, function: PciFunction) -> Selector | None:
+        ignored: tuple[str, ...] = ()
+        if self._holders.get(function.address) == self._name:
+            ignored = _KEYS_HIDDEN_BY_A_POD if function.driver else (*_KEYS_HIDDEN_BY_A_POD, "drivers")
+        for matcher in self._matchers:
+            obstacle = matcher.obstacle(function, ignored)
+            if obstacle is None:
                 return matcher.selector
-            if key == "drivers":
+            if obstacle == "drivers":
                 self._lost[function.address] = (
                     f"{function.address} is bound to {function.driver or 'no driver'}: "
                     f"bind it to {' or '.join(matcher.selector.drivers)}"
                 )
         return None
 
-    def _taken(self, chosen: Sequence[Function]) -> dict[str, str]:
-        """By address: the first of the earlier providers that serves it."""
-        taken: dict[str, str] = {}
-        for key, other in reversed(list(self._earlier.items())):
-            if isinstance(other, Settings):
-                for matcher in other.matchers(self._rdma):
-                    taken |= {each.address: other.resource for each in chosen if matcher.matches(each)}
+    def _refusals(self, chosen: Sequence[PciFunction]) -> dict[str, str]:
+        """Why functions belong to something else, by address."""
+        refusals: dict[str, str] = {}
+        for function in chosen:
+            # A pod that asks for one of a pool must not be given the card, which resets the others.
+            if function.parent:
+                refusals[function.parent.address] = HAS_VIRTUAL_FUNCTIONS
+        for key, provider in self._earlier.items():
+            if isinstance(provider, Settings):
+                owner, addresses = provider.resource, provider.addresses_among(chosen)
             else:
-                taken |= dict.fromkeys(other.served(self._host, self._held), key)
-        return taken
+                owner, addresses = key, set(provider.served(self._host, self._held))
+            for address in addresses:
+                refusals.setdefault(address, f"is served by {owner}")
+        return refusals
 
-    def _candidate(self, function: Function, selector: Selector, refusal: str, unused: bool) -> Candidate:
-        entry, parent = self._entry, function.parent
-        described = self._describe(function, unused)
-        if refusal := refusal or self._guards.refusal(function):
+    def _candidate(self, function: PciFunction, selector: Selector, refusal: str, unused: bool) -> Candidate:
+        described = self._as_offered(function, unused)
+        refusal = refusal or self._guards.refusal(function)
+        if refusal:
             return Candidate(described, self._name, Device(""), None, refusal, idle=True)
 
-        rdma = self._rdma.of(function) if selector.is_rdma else _NO_RDMA
-        nodes, hardware, problem = self._files.of(function, rdma.files)
-        if selector.need_vhost_net:
-            nodes += self._vhost_net()
-        if not function.driver and function.address not in self._held.attachments:
-            problem = (
-                f"{described} is bound to no driver: bind it to {' or '.join(selector.drivers) or 'one'}"
-            )
-        elif parent and parent.uplink.no_carrier:
-            problem = problem or (
-                f"the parent of {function.address}, {parent.uplink.name}, has no carrier: "
-                "check the cable and the switch"
-            )
-        # InfiniBand needs no interface, and has none without its ib_ipoib module.
-        bare = is_for_user_space(function.driver) or (
-            rdma.names and not self._host.exists(f"{function.at}/net")
+        rdma_devices = function.rdma if selector.is_rdma else rdma.RdmaDevices()
+        files = self._finder.files_of(function, rdma_devices.files)
+        nodes = files.nodes + self._vhost_net() if selector.need_vhost_net else files.nodes
+        base = Device(
+            "",
+            Grant(nodes),
+            self._driver_problem(described, selector) or files.problem or _parent_problem(function),
+            None if self._entry.exclude_topology else function.numa_node,
+            _attributes(function, rdma_devices),
+            hardware=files.hardware,
         )
-        is_port = entry.moves or (function.is_network and not bare)
-        numa = None if entry.exclude_topology else described.numa_node
-        base = Device("", Grant(nodes), problem, numa, _attributes(function, rdma), hardware=hardware)
+        driver = "" if self._needs_interface(function, rdma_devices) else None
         # An accelerator's parent can have an entry of its own, for the pod that sets it up.
-        unguarded = unused or not (function.is_network or described.interfaces)
-        return Candidate(described, self._name, base, "" if is_port else None, idle=unguarded)
+        is_no_port = not function.is_network and not described.interface_names
+        return Candidate(described, self._name, base, driver, idle=unused or is_no_port)
 
-    def _describe(self, function: Function, unused: bool) -> PciFunction:
-        host, parent, model = self._host, function.parent, function.model
-        interfaces: tuple[Interface, ...] = ()
-        if unused and parent:
-            name = function.names[0]  # the kernel refuses to read the carrier of one that is down
-            interfaces = (Interface(name, no_carrier=function.read(f"net/{name}/carrier") == "0"),)
-        elif may_have_interface(function.driver) and function.names:
-            interfaces = read_interfaces(host, function.address)
-        described = PciFunction(
-            function.address,
-            int(model.vendor or "0", 16),
-            int(model.device or "0", 16),
-            int(model.class_code or "0", 16),
-            function.driver,
-            *function.place,
-            interfaces,
-            function.num_vfs,
-            parent.address if parent else "",
-            function.vf_number,
-        )
-        if function.address not in self._holders and function.address not in self._held.attachments:
-            return described
-        return as_before_the_move(host, described, self._held, not self._entry.moves)
+    def _as_offered(self, function: PciFunction, unused: bool) -> PciFunction:
+        """The function with the interface that its holder gets."""
+        if unused:
+            # Only its carrier matters, which saves five reads. The kernel refuses this one for a link that
+            # is down.
+            name = function.interface_names[0]
+            no_carrier = function.read(f"net/{name}/carrier") == "0"
+            function = function.with_interfaces(Interface(name, no_carrier=no_carrier))
+        if function.address in self._holders or function.address in self._held.attachments:
+            return as_before_the_move(self._host, function, self._held, not self._entry.moves)
+        return function
+
+    def _needs_interface(self, function: PciFunction, rdma_devices: rdma.RdmaDevices) -> bool:
+        if self._entry.moves:
+            return True
+        if not function.is_network or is_for_user_space(function.driver):
+            return False
+        # InfiniBand needs no interface, and has none without its ib_ipoib module.
+        return not rdma_devices.names or self._host.exists(function.net_directory)
+
+    def _driver_problem(self, function: PciFunction, selector: Selector) -> str:
+        if function.driver or function.address in self._held.attachments:
+            return ""
+        return f"{function} is bound to no driver: bind it to {' or '.join(selector.drivers) or 'one'}"
 
     def _vhost_net(self) -> tuple[DeviceNode, ...]:
-        if why := next(filter(None, map(self._host.device_problem, VHOST_NET)), ""):
-            self._warnings[f"needVhostNet adds nothing, since {why}: load the vhost_net module"] = None
-            return ()
-        return tuple(map(DeviceNode, VHOST_NET))
+        for path in VHOST_NET:
+            why = self._host.device_problem(path)
+            if why:
+                self._warnings.add(f"needVhostNet adds nothing, since {why}: load the vhost_net module")
+                return ()
+        return tuple(DeviceNode(path) for path in VHOST_NET)
 
 
-def _attributes(function: Function, rdma: Found) -> dict[str, str | int | bool]:
-    model = function.model
-    known: dict[str, str | int | bool] = {
-        "vendor": model.vendor,
-        "device": model.device,
-        "class": model.class_code,
+def _shows_interface(function: PciFunction) -> bool:
+    return may_have_interface(function.driver) and bool(function.interface_names)
+
+
+def _parent_problem(function: PciFunction) -> str:
+    ports = function.parent.ports if function.parent else ()
+    if ports and ports[0].no_carrier:
+        remedy = "check the cable and the switch"
+        return f"the parent of {function.address}, {ports[0].name}, has no carrier: {remedy}"
+    return ""
+
+
+def _attributes(function: PciFunction, rdma_devices: rdma.RdmaDevices) -> dict[str, str | int | bool]:
+    attributes: dict[str, str | int | bool] = {
+        "vendor": f"{function.vendor:04x}",
+        "device": f"{function.device:04x}",
+        "class": f"{function.class_code:06x}",
     }
     if function.driver:
-        known["driver"] = function.driver
-    if rdma.names:
-        known["rdmaDevice"] = ",".join(rdma.names)
+        attributes["driver"] = function.driver
+    if rdma_devices.names:
+        attributes["rdmaDevice"] = ",".join(rdma_devices.names)
     if is_for_user_space(function.driver) and function.iommu_group:
-        known["iommuGroup"] = int(function.iommu_group)
-    if parent := function.parent:
-        known |= {"pfAddress": parent.address, "vfNumber": function.vf_number or 0}
-        if parent.uplink.name:
-            known["pfName"] = parent.uplink.name
-        if parent.uplink.speed:
-            known["linkSpeedMbps"] = parent.uplink.speed
-    return known
+        attributes["iommuGroup"] = int(function.iommu_group)
+    if function.parent:
+        attributes["pfAddress"] = function.parent.address
+        attributes["vfNumber"] = function.vf_number or 0
+        for port in function.parent.ports[:1]:
+            attributes["pfName"] = port.name
+            if port.speed:
+                attributes["linkSpeedMbps"] = port.speed
+    return attributes
 
 
-def _summary(left_out: Sequence[Candidate]) -> Iterator[str]:
+def _summary(left_out: Sequence[Candidate]) -> list[str]:
     """One line for each reason."""
     by_reason: dict[str, list[PciFunction]] = {}
-    for each in left_out:
-        by_reason.setdefault(each.refusal, []).append(each.function)
-    for reason, (first, *more) in by_reason.items():
-        if more:
-            yield f"{first} and {len(more)} more are not offered: each {reason}"
+    for candidate in left_out:
+        by_reason.setdefault(candidate.refusal, []).append(candidate.function)
+    lines = []
+    for reason, (first, *others) in by_reason.items():
+        if others:
+            lines.append(f"{first} and {len(others)} more are not offered: each {reason}")
         else:
-            yield f"{first} is not offered: it {reason}"
+            lines.append(f"{first} is not offered: it {reason}")
+    return lines

@@ -1,20 +1,22 @@
 """One entry of the config's `pci` list."""
 
+from collections.abc import Iterable
 from typing import ClassVar, Literal
 
 from hardpoint.api.model import check_resource_name
+from hardpoint.linux.pci import PciFunction
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import PortProvider
-from hardpoint.providers.pci.rdma import Rdma
-from hardpoint.providers.pci.selectors import DeviceType, Matcher, Selector, pci_address
+from hardpoint.providers.selectors import DeviceType, Matcher, Selector, parse_address
 
 MAX_SELECTORS = 256
 
 
 class Settings(PortProvider, frozen=True, kw_only=True):
-    follows_files: ClassVar[bool] = True  # as `DeviceNode.moves`, which needs --state-dir on the host
+    # This becomes `DeviceNode.moves`, which needs --state-dir on the host.
+    follows_files: ClassVar[bool] = True
 
-    name: str  # a resource name, or its part after `domain`
+    name: str  # It is a resource name, or its part after `domain`.
     selectors: tuple[Selector, ...]
     domain: str = "devic.es"
     device_type: DeviceType | None = None
@@ -37,7 +39,7 @@ class Settings(PortProvider, frozen=True, kw_only=True):
         if self.moves and self.device_type == "accelerator":
             raise ValueError("mode: an accelerator has no interface to move; remove this key")
         try:
-            _ = self.extra
+            _ = self.info_by_address
         except ValueError as error:
             raise ValueError(f"additionalInfo: {error}, or '*'") from None
 
@@ -50,15 +52,24 @@ class Settings(PortProvider, frozen=True, kw_only=True):
         return self.mode == "exclusive"
 
     @property
-    def extra(self) -> dict[str, dict[str, str]] | None:
+    def info_by_address(self) -> dict[str, dict[str, str]] | None:
         if self.additional_info is None:
             return None
-        return {key if key == "*" else pci_address(key): it for key, it in self.additional_info.items()}
+        return {key if key == "*" else parse_address(key): info for key, info in self.additional_info.items()}
 
     @property
     def old_sockets(self) -> tuple[str, ...]:
         name = f"{self.resource.replace('/', '_')}.sock"
         return name, f"plugins_registry/{name}"
 
-    def matchers(self, rdma: Rdma) -> list[Matcher]:
-        return [Matcher(each, self.device_type, rdma) for each in self.selectors]
+    def matchers(self) -> list[Matcher]:
+        return [Matcher(selector, self.device_type) for selector in self.selectors]
+
+    def addresses_among(self, functions: Iterable[PciFunction]) -> set[str]:
+        """The addresses of those that one of its selectors matches."""
+        matchers = self.matchers()
+        return {
+            function.address
+            for function in functions
+            if any(matcher.matches(function) for matcher in matchers)
+        }

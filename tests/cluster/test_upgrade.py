@@ -12,7 +12,7 @@ from tests.cluster.lab import IMAGE, NODE, pod
 from tests.released.files import restore_attachments
 from tests.support import REPO
 
-RELEASE = "9234405"
+RELEASE = "502aad4"
 NIC = "solarflare/smartNIC"
 CONFIG = """
 onload: {mode: exclusive, pools: [{name: spare, ports: [ens1f1]}]}
@@ -201,7 +201,7 @@ def test_pods_keep_their_port_and_their_claim(lab, start, before, after):
     lab.wait(lambda: not specs(lab) and not records(state))
 
 
-def test_a_port_is_put_back_from_the_file_that_the_release_wrote(lab, start):
+def test_a_port_is_put_back_from_the_file_that_the_first_release_wrote(lab, start):
     """Its pod ended while no agent ran, so the kernel has handed the port back bare, under another name."""
     as_set_up = port_on_node(lab)
     bare = "link set ens1f0 down\naddress flush dev ens1f0\nlink set ens1f0 name dev7 mtu 1500 alias none"

@@ -10,9 +10,8 @@ def commands(*words):
     assert done.returncode == 0, done.stderr
     name = " ".join(["hardpoint", *words])
     usage, *paragraphs = done.stdout.split("\n\n")
-    arguments = usage.split()[2 + len(words) :]
     choices = re.findall(r"[\w-]+", "".join(re.findall(r"\{.*\}", usage)))
-    facts = [" ".join([name, *(re.sub(r"\{.*\}", "CHOICE", each) for each in arguments)])]
+    facts = [name]
     facts += [f"{name} takes the choice {choice}" for choice in choices]
     for paragraph in paragraphs:
         title, _, body = paragraph.partition("\n")

@@ -1,23 +1,40 @@
-"""The files of 0.1.0, commit 9234405, as it wrote them. They are never edited or recorded again."""
+"""Files as each release wrote them: 0.1.0 is commit 9234405, and 0.2.0 is 502aad4. They are never edited."""
 
 import json
+import re
 from pathlib import Path
 
-RELEASED = Path(__file__).with_name("0.1.0")
+RELEASES = ("0.1.0", "0.2.0")
+FIRST, LATEST = RELEASES[0], RELEASES[-1]
 
 
-def released(name):
-    text = (RELEASED / name).read_text()
+def released_path(name, release):
+    return Path(__file__).with_name(release) / name
+
+
+def released(name, release=FIRST):
+    text = released_path(name, release).read_text()
     return json.loads(text) if name.endswith(".json") else text.splitlines()
 
 
-def restore_attachments(state_dir):
-    """As written since this machine's last boot, for a reboot undoes every move. Gives the one attachment."""
-    (record,) = released("attachments.json")["records"].values()
+def restore(name, release, target, inodes=None):
+    """Put a state file in place, as if written since this machine's last boot, which would void it.
+
+    `inodes` has this run's inode number for each recorded one.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    state_dir.mkdir(parents=True, exist_ok=True)
-    stored = (RELEASED / "attachments.json").read_text()
-    (state_dir / "attachments.json").write_text(stored.replace(record["bootId"], boot))
+    text = re.sub(r'"bootId":"[^"]+"', f'"bootId":"{boot}"', released_path(name, release).read_text())
+    if inodes:
+        text = re.sub(r"(?<=,)\d+(?=\])", lambda number: str(inodes.get(int(number[0]), number[0])), text)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(text)
+    return target
+
+
+def restore_attachments(state_dir, release=FIRST):
+    """Gives the one attachment that is in the file."""
+    restore("attachments.json", release, state_dir / "attachments.json")
+    (record,) = released("attachments.json", release)["records"].values()
     return record["attachment"]
 
 

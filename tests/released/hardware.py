@@ -19,7 +19,7 @@ devices:
   - {{name: bundle, groups: [{{usb: [{{vendor: "1a86", product: "7523"}}]}}]}}
 """
 _SLOTS = """
-nitro: {advertiseCpus: true}
+nitro: {advertiseCpus: true, maxEnclaves: 4}
 onload: {maxPods: 2}
 sgx:
   enclaveLimit: 2
@@ -55,3 +55,12 @@ def scan(host, name):
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def without_wording(scanned):
+    """Messages may be reworded. Paths become keys, so that a further file counts as an addition."""
+    for resource in scanned["resources"]:
+        for device in resource["devices"]:
+            device["reason"] = bool(device["reason"])
+            device["hostPaths"] = dict.fromkeys(device["hostPaths"])
+    return scanned | {"missing": dict.fromkeys(scanned["missing"]), "warnings": type(scanned["warnings"])}

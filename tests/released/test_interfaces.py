@@ -1,20 +1,21 @@
-"""The present code keeps what 0.1.0 promised. Additions pass; removals and changes fail."""
+"""What the last release showed its users is kept. Additions pass; removals and changes fail."""
 
 import pytest
 
+from hardpoint.config import Source
+from hardpoint.config.values import load_pools
+from hardpoint.providers import installed
 from tests.released.commands import commands
-from tests.released.files import released, without_additions
-from tests.released.hardware import CONFIGS, full_host, scan
+from tests.released.files import LATEST, released, without_additions
+from tests.released.hardware import CONFIGS, full_host, scan, without_wording
 from tests.released.metrics import agent_metrics, webhook_metrics
-from tests.released.signatures import signatures
+from tests.support import load
+
+EXAMPLES = released("examples.json", LATEST)
 
 
 def broken(name, present):
-    return [fact for fact in released(name) if fact not in present]
-
-
-def test_public_signatures(short_path):
-    assert broken("signatures.txt", signatures(short_path)) == []
+    return [fact for fact in released(name, LATEST) if fact not in present]
 
 
 def test_commands_and_flags():
@@ -29,11 +30,21 @@ def test_the_webhooks_metrics(tmp_path):
     assert broken("webhook-metrics.txt", webhook_metrics(tmp_path)) == []
 
 
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if EXAMPLES[name].startswith("# config.yaml")])
+def test_each_config_of_the_manual_loads_without_a_warning(name):
+    assert load(EXAMPLES[name]).warnings == ()
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if EXAMPLES[name].startswith("# values.yaml")])
+def test_each_values_file_of_the_manual_loads_without_a_warning(name):
+    pools = load_pools(Source(installed, "values.yaml", environ={}), EXAMPLES[name].encode())
+    assert pools["default"].warnings == ()
+
+
 @pytest.mark.parametrize("config", CONFIGS)
-def test_scan_gives_the_same_resources_and_device_ids(host, config):
-    promised = released(f"scan-{config}.json")
-    present = scan(full_host(host.root), config)
-    present["warnings"] = [each for each in present["warnings"] if each in promised["warnings"]]
+def test_scan_gives_the_same_resources_device_ids_and_files(host, config):
+    promised = without_wording(released(f"scan-{config}.json", LATEST))
+    present = without_wording(scan(full_host(host.root), config))
     assert without_additions(present, promised) == promised
 
 

@@ -8,8 +8,11 @@ import math
 import random
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from hardpoint._util.errors import HardpointError
+from hardpoint._util.logs import ErrorLog
 
 T = TypeVar("T")
 
@@ -127,6 +130,41 @@ def in_daemon_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
     except RuntimeError as error:  # at the limit of processes or memory
         future.set_exception(OSError(errno.EAGAIN, str(error)))
     return future
+
+
+async def reconcile(
+    name: str,
+    step: Callable[[], Awaitable[float | None]],
+    on: Iterable[Latest[Any]] = (),
+    wake: Wakeup | None = None,
+    backoff: Backoff | None = None,
+) -> None:
+    """Run `step` now, and again whenever a value in `on` changes or `wake` is set.
+
+    A step may return the seconds after which it wants to run anyway. If it raises HardpointError or OSError,
+    the error is logged once under `name`, and the step is tried again after a growing delay.
+    """
+    wake = wake or Wakeup()
+    backoff = backoff or Backoff(0.5, 60)
+    error_log = ErrorLog(logging.getLogger(__name__), name)
+    with contextlib.ExitStack() as listeners:
+        for value in on:
+            listeners.enter_context(value.listening(wake.set))
+        while True:
+            try:
+                delay = await step()
+            except (HardpointError, OSError) as error:
+                error_log.report(error)
+                delay = backoff.next()
+                retry_after = getattr(error, "retry_after", None)
+                if retry_after is not None:
+                    # News does not shorten this wait, so that a fleet spares an API server in trouble.
+                    await asyncio.sleep(retry_after + delay)
+                    continue
+            else:
+                error_log.clear()
+                backoff.reset()
+            await wake.sleep(delay)
 
 
 async def keep_running(name: str, part: Callable[[], Awaitable[None]]) -> None:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from hardpoint import Held, Host
-from hardpoint.linux import UsbDevice, usb_devices
+from hardpoint.linux import Interface, PciFunction, UsbDevice, pci_functions, usb_devices
 from hardpoint.testing import AgentProcess, simulate
 from tests.released.files import LATEST, released
 from tests.support import clean_environment
@@ -32,9 +32,6 @@ MEMBERS = {
     "hardpoint:Grant": "nodes mounts env filesystems of host_paths",
     "hardpoint:DeviceNode": "moves series",
     "hardpoint.linux": "parse_cpu_list parse_quantity pci_functions usb_devices",
-    "hardpoint.linux:PciFunction": "address vendor device class_code driver numa_node pcie_root num_vfs "
-    "physfn vf_number interfaces",
-    "hardpoint.linux:Interface": "name mac speed no_carrier master uppers dev_port",
     "hardpoint.testing": "AdmissionError plug simulate unplug",
     "hardpoint.testing:SimulatedHost": "plug write link directory remove path",
     "hardpoint.testing:Kubelet": "start stop restart allocatable until_allocatable until "
@@ -75,6 +72,23 @@ def test_a_usb_device_has_its_documented_fields(host):
     assert isinstance(stick, UsbDevice)
     assert (stick.vendor, stick.product, stick.serial) == ("0403", "6001", "A50285BI")
     assert stick.node == "/dev/bus/usb/001/002"
+
+
+def test_a_pci_function_and_its_interface_have_their_documented_fields(host):
+    function = next(iter(pci_functions(Host(simulate(host.root, "onload").root), {0x1924})))
+    assert isinstance(function, PciFunction)
+    assert (function.address, function.pcie_root, function.numa_node) == ("0000:3b:00.0", "pci0000:3a", 0)
+    assert (function.vendor, function.device, function.class_code) == (0x1924, 0x0B03, 0x020000)
+    assert (function.driver, function.num_vfs, function.physfn, function.vf_number) == ("sfc", 0, "", None)
+    (interface,) = function.interfaces
+    assert isinstance(interface, Interface)
+    assert (interface.name, interface.mac, interface.speed) == ("ens1f0", "00:0f:53:00:00:10", 25000)
+    assert (interface.no_carrier, interface.master, interface.uppers, interface.dev_port) == (
+        False,
+        "",
+        (),
+        0,
+    )
 
 
 async def test_an_agent_process_has_its_port(host, kubelet):

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import ssl
+import subprocess
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
@@ -18,6 +19,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from hardpoint._util.errors import ConfigError
+from hardpoint.clients import credentials
 from hardpoint.clients.kube import ApiError, Client
 
 NAME = "api.cluster.test"
@@ -25,6 +27,7 @@ NOWHERE = {"server": "https://127.0.0.1:1"}
 PLUGIN = """
 import json, os, pathlib, sys
 info = json.loads(os.environ["KUBERNETES_EXEC_INFO"])
+assert info["spec"]["cluster"].keys() == {"server", "tls-server-name"}
 calls = pathlib.Path(os.environ["CALLS"])
 calls.write_text(calls.read_text() + "x" if calls.exists() else "x")
 statuses = json.loads(sys.argv[1])
@@ -67,7 +70,9 @@ def cluster(home):
     name = x509.Name.from_rfc4514_string("CN=test")
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(NAME)]), critical=False)
+        .add_extension(
+            x509.SubjectAlternativeName([x509.DNSName(NAME), x509.DNSName("localhost")]), critical=False
+        )
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM
@@ -101,6 +106,7 @@ def plugin(home, version, *statuses):
     (home / "login").chmod(0o755)
     settings = {"apiVersion": f"client.authentication.k8s.io/{version}", "command": "./login"}
     env = [{"name": "CALLS", "value": str(home / "calls")}]
+    settings["provideClusterInfo"] = True
     return {"exec": settings | {"args": [json.dumps(statuses)], "env": env, "interactiveMode": "Never"}}
 
 
@@ -108,6 +114,47 @@ async def ask(home, cluster, user, times=1):
     (home / "config").write_text(yaml.safe_dump(document(cluster, user)))
     async with Client.connect(None) as client:
         return (await asyncio.gather(*(client.get("/") for _ in range(times))))[-1]
+
+
+IN_A_POD = """
+import asyncio, pathlib, sys
+from hardpoint.clients import credentials, kube
+
+async def main(account):
+    credentials.SERVICE_ACCOUNT = account
+    async with kube.Client.connect(None) as client:
+        for token in ("first", "rotated"):
+            pathlib.Path(account, "token").write_text(token)
+            print(client.namespace, (await client.get("/"))["token"])
+    print(*{"lightkube", "yaml", "hardpoint.clients.kubeconfig"} & sys.modules.keys())
+
+asyncio.run(main(sys.argv[1]))
+"""
+
+
+def test_a_pod_needs_only_its_token_and_ca_and_loads_no_kubeconfig_code(home, cluster, monkeypatch):
+    (home / "namespace").write_text("hardpoint")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "localhost")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", cluster["server"].rpartition(":")[2])
+    said = subprocess.check_output([sys.executable, "-c", IN_A_POD, home], text=True)
+    assert said.splitlines() == ["hardpoint Bearer first", "hardpoint Bearer rotated", ""]
+
+
+def test_a_pod_with_no_service_account_has_no_cluster(home, monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "localhost")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", str(home))
+    with pytest.raises(credentials.NoClusterError, match="pass --kubeconfig"):
+        Client.connect(None)
+
+
+async def test_a_token_file_that_has_gone_is_named(home, cluster):
+    with pytest.raises(ApiError, match=r"cannot read the token in .*/gone"):
+        await ask(home, cluster, {"tokenFile": "gone"})
+
+
+async def test_an_auth_providers_token_is_used(home, cluster):
+    user = {"auth-provider": {"name": "oidc", "config": {"id-token": "t"}}}
+    assert (await ask(home, cluster, user))["token"] == "Bearer t"
 
 
 async def test_the_default_file_as_windows_saves_it(home, cluster):

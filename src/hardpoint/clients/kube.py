@@ -1,4 +1,4 @@
-"""Kubernetes objects as plain dicts, over lightkube's credentials.
+"""The one client of the API server. Objects are plain dicts.
 
 Dicts keep fields that this release does not know, and spare the memory of generated models.
 """
@@ -6,21 +6,22 @@ Dicts keep fields that this release does not know, and spare the memory of gener
 import asyncio
 import contextlib
 import ipaddress
+import os
 import random
+import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
 import httpx2
-import lightkube
 import msgspec
 
 from hardpoint._util.aio import Backoff
 from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint._util.logs import ErrorLog
-from hardpoint.clients.kubeconfig import Access, find_access
+from hardpoint.clients.credentials import Access, CredentialError, NoClusterError, service_account_access
 
 Object = dict[str, Any]
 
@@ -29,6 +30,8 @@ JSON_PATCH = "application/json-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 _TIMEOUT = 15
 _PAGE = 500
+_SHORTEST_WATCH_SECONDS = 5  # a watch that ends sooner was cut by something on the way
+_LONGEST_BACKOFF_SECONDS = 60
 
 
 class ApiError(HardpointError):
@@ -45,8 +48,26 @@ def url(template: str, *names: str) -> str:
     return template.format(*(quote(name, safe="") for name in names))
 
 
+def _find_access(kubeconfig: str | Path | None, context: str | None) -> Access:
+    listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    if kubeconfig:
+        paths = [os.path.expanduser(kubeconfig)]
+    else:
+        candidates = [os.path.expanduser(path) for path in listed.split(os.pathsep)]
+        paths = [path for path in candidates if os.path.exists(path)]
+    if paths:
+        from hardpoint.clients.kubeconfig import kubeconfig_access
+
+        return kubeconfig_access(paths, context)
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        raise NoClusterError(f"{listed} does not exist")
+    return service_account_access()
+
+
 class Client:
     def __init__(self, access: Access) -> None:
+        # From Python 3.13 on, this flag refuses the CAs of older clusters, which kubectl accepts.
+        access.tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
         self.namespace = access.namespace
         self._extensions = {"sni_hostname": access.tls_name} if access.tls_name else None
         self._http = httpx2.AsyncClient(
@@ -63,7 +84,7 @@ class Client:
     @classmethod
     def connect(cls, kubeconfig: str | Path | None, context: str | None = None) -> Self:
         """With this kubeconfig; else $KUBECONFIG or ~/.kube/config; else the pod's service account."""
-        access = find_access(kubeconfig, context)
+        access = _find_access(kubeconfig, context)
         try:
             return cls(access)
         except (ValueError, TypeError, httpx2.InvalidURL) as error:
@@ -92,12 +113,14 @@ class Client:
         self, path: str, keep: Callable[[Object], object] | None = None, /, **params: str
     ) -> list[Object]:
         """`keep` sifts each page as it comes, so that a large cluster's pods are never all in memory."""
-        page = await self.get(path, limit=str(_PAGE), **params)
-        items: list[Object] = list(filter(keep, page["items"] or []))
-        while token := page["metadata"].get("continue"):
-            page = await self.get(path, limit=str(_PAGE), **params, **{"continue": token})
+        items: list[Object] = []
+        query = {"limit": str(_PAGE), **params}
+        while True:
+            page = await self.get(path, **query)
             items += filter(keep, page["items"] or [])
-        return items
+            query["continue"] = page["metadata"].get("continue")
+            if not query["continue"]:
+                return items
 
     async def create(self, path: str, body: Object, **params: str) -> Object:
         return await self._send("POST", path, body, params=params)
@@ -118,34 +141,45 @@ class Client:
 
     async def mirror(self, path: str, error_log: ErrorLog, **params: str) -> AsyncIterator[dict[str, Object]]:
         """The collection by name: once listed, then after every change. Retries for ever, with backoff."""
-        backoff = Backoff(0.5, 60)
+        backoff = Backoff(0.5, _LONGEST_BACKOFF_SECONDS)
         while True:
             began = time.monotonic()
             try:
-                # Version 0 is served from the API server's cache, which spares etcd a fleet's relists.
-                listed = await self.get(path, resourceVersion="0", **params)
-                objects = {item["metadata"]["name"]: item for item in listed["items"] or []}
-                yield dict(objects)
-                version = listed["metadata"]["resourceVersion"]
-                while True:
-                    opened = time.monotonic()
-                    async for kind, item in self._watch(path, version, params, error_log):
-                        version = item["metadata"]["resourceVersion"]
-                        if kind == "DELETED":
-                            objects.pop(item["metadata"]["name"], None)
-                        elif kind == "BOOKMARK":
-                            continue
-                        else:
-                            objects[item["metadata"]["name"]] = item
-                        yield dict(objects)
-                    if time.monotonic() - opened < 5:  # something in between keeps cutting it
-                        await asyncio.sleep(backoff.next())
+                async with contextlib.aclosing(
+                    self._list_and_watch(path, params, error_log, backoff)
+                ) as states:
+                    async for objects in states:
+                        yield objects
             except ApiError as error:
-                if error.status != 410:  # our version is too old, which is routine
+                # Status 410 says that our version is too old, which is routine.
+                if error.status != 410:
                     error_log.report(error)
-                if time.monotonic() - began > 60:
+                if time.monotonic() - began > _LONGEST_BACKOFF_SECONDS:
                     backoff.reset()
                 await asyncio.sleep(error.retry_after + backoff.next())
+
+    async def _list_and_watch(
+        self, path: str, params: Mapping[str, str], error_log: ErrorLog, backoff: Backoff
+    ) -> AsyncGenerator[dict[str, Object], None]:
+        """Ends only by an ApiError."""
+        # Version 0 is served from the API server's cache, which spares etcd a fleet's relists.
+        listed = await self.get(path, resourceVersion="0", **params)
+        objects = {item["metadata"]["name"]: item for item in listed["items"] or []}
+        yield dict(objects)
+        version = listed["metadata"]["resourceVersion"]
+        while True:
+            opened = time.monotonic()
+            async for kind, item in self._watch(path, version, params, error_log):
+                version = item["metadata"]["resourceVersion"]
+                if kind == "BOOKMARK":
+                    continue
+                if kind == "DELETED":
+                    objects.pop(item["metadata"]["name"], None)
+                else:
+                    objects[item["metadata"]["name"]] = item
+                yield dict(objects)
+            if time.monotonic() - opened < _SHORTEST_WATCH_SECONDS:
+                await asyncio.sleep(backoff.next())
 
     async def _watch(
         self, path: str, version: str, params: Mapping[str, str], error_log: ErrorLog
@@ -222,7 +256,7 @@ async def _lines(response: httpx2.Response) -> AsyncIterator[bytearray]:
 def _as_api_errors() -> Iterator[None]:
     try:
         yield
-    except lightkube.ConfigError as error:
+    except CredentialError as error:
         raise ApiError(0, str(error)) from error
     except (httpx2.HTTPError, OSError) as error:
         raise ApiError(0, f"the API server does not answer ({str(error) or type(error).__name__})") from error

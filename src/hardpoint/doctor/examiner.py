@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint.agent.report import Report
 from hardpoint.api.model import DRA_DRIVER, Finding
+from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import ApiError, Client, url
-from hardpoint.clients.kubeconfig import NoClusterError
 from hardpoint.config import Config, Options
 from hardpoint.doctor import agents, local, suggesting
 from hardpoint.doctor.findings import across_nodes, failure, ok, warning

@@ -41,7 +41,7 @@ proto: $(VENV)/dev.installed
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src $(PROTOS)
 
 schema: $(VENV)/dev.installed
-	$(BIN)/python tools/schema.py
+	$(BIN)/python -m tools.schema
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,9 +13,9 @@ from hardpoint._util.errors import ConfigError
 from hardpoint.config import Options, Source
 from hardpoint.config.binding import field_keys, is_struct, item_type, members
 from hardpoint.config.forms import short_forms
-from hardpoint.config.patterns import numerals
 from hardpoint.providers import installed
 from tests.fuzz.support import fuzz
+from tools.patterns import numerals
 from tools.schema import CHART, EDITORS, wanted
 
 KINDS = installed([])

@@ -121,7 +121,7 @@ def test_cpuid_that_cannot_be_read_is_a_warning_and_no_capacity(host, monkeypatc
         host.write(RECORD, "0x00000012 0x02: eax=garbage")
     found = scan(host, key="sgx")
     assert (len(found.resources), found.node.capacity) == (2, {})
-    assert {"no section": "no EPC section", "no library": "cpuid-native"}[fault] in found.warnings[0]
+    assert {"no section": "no EPC section", "no library": "hardpoint[cpuid]"}[fault] in found.warnings[0]
 
 
 def test_this_processor_is_asked_only_for_this_machine(host):

@@ -32,7 +32,9 @@ def read_leaves(host: Host, wanted: Iterable[tuple[int, int]]) -> Leaves:
     try:
         from cpuid_native import get_cpuid_count
     except ImportError as error:
-        raise OSError(f"cpuid-native cannot be loaded ({error})") from error
+        raise OSError(
+            f"cpuid-native, which `pip install hardpoint[cpuid]` adds, is missing ({error})"
+        ) from error
     answers = {asked: get_cpuid_count(*asked) for asked in wanted}
     leaves = {asked: Registers(*registers) for asked, (known, *registers) in answers.items() if known}
     record(host, RECORD, format_leaves(leaves).encode())

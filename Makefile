@@ -42,6 +42,7 @@ proto: $(VENV)/dev.installed
 
 schema: $(VENV)/dev.installed
 	$(BIN)/python -m tools.schema
+	$(BIN)/python -m tools.reference
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -9,7 +9,7 @@ from hardpoint.testing import simulate
 from hardpoint.testing.onload_host import PORTS
 from tests.support import REPO
 
-PAGE = (REPO / "docs/linux.md").read_text()
+PAGE = (REPO / "docs/providers.md").read_text().partition("## The Linux toolkit")[2]
 
 
 def test_the_documented_provider_finds_the_simulated_sticks(host):

@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # names of Secrets
 
-# The agent's config file: docs/configuration.md. Quote USB and PCI IDs, and versions.
+# The agent's config file: docs/install.md#configuration. Quote USB and PCI IDs, and versions.
 config: {}
 
 # The default pool, which runs on every node that no named pool selects.
@@ -25,7 +25,7 @@ agent:
   startupTaint:
     key: "" # removed from the node once...
     expect: [] # ...each RESOURCE[=AMOUNT] is allocatable
-  nitroReserve: {} # {cpus: 2, memory: 4Gi} runs `hardpoint nitro reserve` before the agent: docs/nitro.md
+  nitroReserve: {} # {cpus: 2, memory: 4Gi} runs `hardpoint nitro reserve` before the agent: docs/enclaves.md
   extraHostPaths: [] # what `devices` names outside /dev and /sys; mounted read-only under /host
   hostNetworkPort: 9743 # health and metrics of pools with pci, or onload.mode multus or exclusive
   env: {}
@@ -85,7 +85,7 @@ policy:
   labelPrefixes: [sgx.intel.com/, intel.feature.node.kubernetes.io/sgx]
   annotationPrefixes: [device.sfc.onload-version]
 
-# A privileged Job on one node: docs/onload-installer.md.
+# A privileged Job on one node: docs/onload.md#from-a-job.
 onloadInstaller:
   node: "" # empty: no Job
   action: install # or uninstall

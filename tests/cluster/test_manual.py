@@ -15,16 +15,26 @@ from tests.support import REPO
 
 def blocks(page, language):
     text = (REPO / "docs" / page).read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return re.findall(rf"^ *```{language}\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
 
 
 def recipes(file):
-    return [yaml.safe_load(each) for each in blocks("recipes.md", "yaml") if each.startswith(f"# {file}")]
+    texts = [text for text in blocks("tutorial.md", "yaml") if text.startswith(f"# {file}")]
+    return [document for text in texts for document in yaml.safe_load_all(text)]
 
 
 @pytest.fixture(scope="module")
 def release(lab, tmp_path_factory):
     return Release(lab, tmp_path_factory)
+
+
+def test_the_api_server_takes_every_manifest(lab):
+    manifests = []
+    for path in (REPO / "docs").glob("*.md"):
+        for text in blocks(path.name, "yaml"):
+            manifests += [found for found in yaml.safe_load_all(text) if found.keys() >= {"kind", "metadata"}]
+    assert {"Deployment", "Job", "ResourceClaimTemplate"} <= {manifest["kind"] for manifest in manifests}
+    lab.kubectl("create", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(manifests))
 
 
 def test_the_tutorial(lab, release):
@@ -59,18 +69,17 @@ def test_the_recipes(lab, release):
             if "hostPath" in volume:
                 volume["hostPath"]["path"] = str(lab.directory / volume["name"])
     lab.apply(*workloads)
-    lab.kubectl("rollout", "status", "deployment/zigbee", "--timeout=150s")
-    lab.wait_running("transcoder", "vpn", "guest")
 
     opened = {
-        "deployment/zigbee": "/dev/zigbee",
+        "zigbee": "/dev/zigbee",
         "transcoder": "/dev/dri/renderD128",
         "vpn": "/dev/net/tun",
         "guest": "/dev/kvm",
     }
     for name, path in opened.items():
-        assert lab.shell(name, f"exec 3<>{path} && echo opened") == "opened"
-    assert lab.shell("transcoder", "id -u") == "1000"
+        lab.kubectl("rollout", "status", f"deployment/{name}", "--timeout=150s")
+        assert lab.shell(f"deployment/{name}", f"exec 3<>{path} && echo opened") == "opened"
+    assert lab.shell("deployment/transcoder", "id -u") == "1000"
     lab.wait(
         lambda: lab.get("quota", "devices")["status"].get("used", {}).get("requests.devic.es/kvm") == "1"
     )

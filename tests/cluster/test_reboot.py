@@ -1,4 +1,4 @@
-"""What docs/reboots.md says, apart from the race: here the API server answers late."""
+"""What docs/install.md#reboots says, apart from the race: here the API server answers late."""
 
 from tests.cluster.lab import IMAGE, pod
 from tests.cluster.sticks import TTY, Sticks, path, usb

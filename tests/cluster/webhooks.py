@@ -19,10 +19,8 @@ _METRICS_OFFSET = 100
 
 
 def documented_objects():
-    """The YAML blocks of the manual that are whole objects, so that what it says is what is tested."""
-    blocks = (REPO / "docs" / "webhook.md").read_text().split("```yaml\n")[1:]
-    documents = (each for block in blocks for each in yaml.safe_load_all(block.split("```")[0]))
-    return [each for each in documents if "kind" in each]
+    """The objects that the manual gives for the webhook, so that what it says is what is tested."""
+    return list(yaml.safe_load_all((REPO / "examples/webhook.yaml").read_text()))
 
 
 def namespaced(kind, name, api_version="v1", **fields):

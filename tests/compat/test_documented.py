@@ -1,4 +1,4 @@
-"""Runs the command lines in docs/migration."""
+"""Runs the command lines in docs/migration.md."""
 
 import http.client
 import json
@@ -17,7 +17,7 @@ from tests.support import HARDPOINT, REPO, clean_environment, free_port, http_ge
 from tests.webhook.pods import pod, review
 
 SGX = "sgx.intel.com"
-# For each page, what each of its command lines must offer.
+# For each program, what each of its command lines must offer.
 OFFERS = {
     "nitro": [{"aws.ec2.nitro/nitro_enclaves": 4}],
     "sgx": [
@@ -41,9 +41,15 @@ SFC_VARIABLES = {
 
 
 def containers(name):
-    page = (REPO / "docs/migration" / f"{name}.md").read_text()
-    blocks = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
-    return [each if "args" in each else each["spec"]["template"]["spec"]["containers"][0] for each in blocks]
+    """A block with only a container's keys changes the page's first patch."""
+    page = (REPO / "docs/migration.md").read_text()
+    found = []
+    for block in map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)):
+        if "spec" in block:
+            found.append(block["spec"]["template"]["spec"]["containers"][0])
+        else:
+            found.append(found[0] | block)
+    return [container for container in found if container["args"][1] == name]
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -94,7 +94,7 @@ def server(tmp_path):
 
 def test_the_documented_commands_upgrade_and_then_remove(node):
     tarball = node.release()
-    page = (REPO / "docs/onload-installer.md").read_text()
+    page = (REPO / "docs/onload.md").read_text()
     results = []
     for line in re.findall(r"^sudo hardpoint onload (.*)", page, re.MULTILINE):
         words = {tarball.name: tarball, "$SUM": sha256(tarball)}

@@ -150,7 +150,8 @@ def test_the_overlay_says_what_karpenter_needs(host):
 
     host.plug("/dev/null")
     assert overlay(AUTO).startswith("# WARNING")
-    (documented,) = re.findall(r"(?s)# config.yaml\n.*?(?=```)", (REPO / "docs/fleet.md").read_text())
+    configs = re.findall(r"(?s)# config.yaml\n.*?(?=```)", (REPO / "docs/enclaves.md").read_text())
+    (documented,) = [config for config in configs if "nip-slots" in config]
     assert (text := overlay(documented)).startswith(
         "# Karpenter turns enclaves on only for pods that also ask"
     )

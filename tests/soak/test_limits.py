@@ -1,4 +1,4 @@
-"""Input past each limit of docs/limits.md is refused by the real program, under memory and CPU caps."""
+"""Input past each limit of docs/reference.md is refused by the real program, under memory and CPU caps."""
 
 import contextlib
 import json

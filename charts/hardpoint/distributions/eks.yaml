@@ -1,4 +1,4 @@
-# Amazon EKS. Written from its documentation, and not run there: see docs/distributions.md.
+# Amazon EKS. Written from its documentation, and not run there: see docs/install.md#distributions.
 agent:
   nodeRequirements:
     # Fargate runs no DaemonSets, and the agent tolerates its taint.

@@ -1,3 +1,3 @@
-# k3s. Written from its documentation, and not run there: see docs/distributions.md.
+# k3s. Written from its documentation, and not run there: see docs/install.md#distributions.
 host:
   criSocket: /run/k3s/containerd/containerd.sock

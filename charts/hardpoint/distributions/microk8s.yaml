@@ -1,4 +1,4 @@
-# MicroK8s. Written from its documentation, and not run there: see docs/distributions.md.
+# MicroK8s. Written from its documentation, and not run there: see docs/install.md#distributions.
 host:
   kubeletRoot: /var/snap/microk8s/common/var/lib/kubelet
   criSocket: /var/snap/microk8s/common/run/containerd.sock

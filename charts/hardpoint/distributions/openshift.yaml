@@ -1,4 +1,4 @@
-# OpenShift. Written from its documentation, and not run there: see docs/distributions.md.
+# OpenShift. Written from its documentation, and not run there: see docs/install.md#distributions.
 openshift: true
 agent:
   seLinuxType: spc_t # container_t may not connect to the kubelet's sockets

@@ -1,4 +1,4 @@
-# Talos Linux. Written from its documentation, and not run there: see docs/distributions.md.
+# Talos Linux. Written from its documentation, and not run there: see docs/install.md#distributions.
 # Talos enforces the baseline Pod Security level, which forbids hostPath. Before installing:
 #   kubectl create namespace hardpoint
 #   kubectl label namespace hardpoint pod-security.kubernetes.io/enforce=privileged

@@ -40,7 +40,7 @@ _NO_SWITCH = """\
 WARNING: with this overlay, Karpenter launches instances that cannot run enclaves.
 It turns them on only for pods that also ask for {} (1.14) or
 {} (later), and this node offers neither. Before 1.14 it never does.
-Offer one as in "Karpenter and Nitro Enclaves" in docs/fleet.md, or use a node group."""
+Offer one as in docs/enclaves.md#karpenter, or use a node group."""
 
 
 class Nitro(Provider, frozen=True):

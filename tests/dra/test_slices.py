@@ -44,14 +44,14 @@ async def test_slices_are_split_owned_and_left_alone_while_nothing_changes(host,
     await until_published(api, 300)
     await until_ready(agent)
     slices = api.objects(SLICES).values()
-    assert [len(each["spec"]["devices"]) for each in slices] == [128, 128, 44]
+    assert [len(each["spec"]["devices"]) for each in slices] == [64, 64, 64, 64, 44]
     node_uid = api.objects(NODES)[NODE]["metadata"]["uid"]
     assert {each["metadata"]["ownerReferences"][0]["uid"] for each in slices} == {node_uid}
 
     await asyncio.sleep(0.5)  # several rescans
     assert await agent.stop() == 0
     await until_ready(await start_driver(config=WIDGETS))
-    assert api.count(WRITES, "resourceslices") == 3
+    assert api.count(WRITES, "resourceslices") == 5
 
 
 async def test_slices_come_back_when_deleted_and_follow_a_new_node(host, api, start_driver):
@@ -119,6 +119,8 @@ async def test_what_the_api_server_would_refuse_is_left_out_and_reported(host, a
         "id": "0000:3B:00.1",
         "fine": True,
         "numaNode": 1,
+        "resource.kubernetes.io/numaNode": 1,
+        "resource.kubernetes.io/pciBusID": "0000:3b:00.1",
         "pciAddress": "0000:3b:00.1",
         "resource.kubernetes.io/pcieRoot": "pci0000:3a",
     }
@@ -156,11 +158,11 @@ async def test_epc_capacity_with_its_gate_off_is_warned_of_and_not_fought_over(h
     simulate(host.root, "sgx")
     agent = await start_driver(config="sgx: {epcCapacity: true}")
     await until_ready(agent)
-    _, stored = api.objects(SLICES).values()  # in a slice of its own
+    *_, stored = api.objects(SLICES).values()  # in a slice of its own
     assert [device["capacity"] for device in stored["spec"]["devices"]] == [{"epc": {"value": "94Mi"}}]
     await asyncio.sleep(0.5)  # the watch brings the stored slice back
     assert agent.log().count("DRAConsumableCapacity") == 1
-    assert api.count(WRITES, "resourceslices") == 2
+    assert api.count(WRITES, "resourceslices") == 3
     assert "sgx.intel.com/epc" not in api.objects(NODES)[NODE]["status"].get("capacity", {})
 
 

@@ -59,13 +59,14 @@ def problem(node, resource, address):
 @pytest.fixture
 def served(vm, node):
     node.configure(CONFIG + ENTRIES)
+    vm.shell("ip link set enp129s0 up")
     yield node
     vm.monitor("set_link", "igb0", "on")
     node.delete(*node.pods)
     node.configure(CONFIG)
     for card in (NEAR, FAR):
         make_vfs(vm, card, 0)
-    vm.shell("ip link set enp1s0 down")
+    vm.shell("ip link set enp1s0 down; ip link set enp129s0 down")
 
 
 def test_a_range_of_virtual_functions_is_found_moved_and_returned(vm, served):
@@ -94,6 +95,9 @@ def test_a_range_of_virtual_functions_is_found_moved_and_returned(vm, served):
         vm.monitor("set_link", "igb0", "off")
         vm.wait(lambda: "enp1s0, has no carrier" in problem(node, MOVED, vfs[1]))
         vm.monitor("set_link", "igb0", "on")
+        vm.shell("ip link set enp1s0 down")
+        vm.wait(lambda: "enp1s0, is down" in problem(node, MOVED, vfs[1]))
+        vm.shell("ip link set enp1s0 up")
         make_vfs(vm, NEAR, 2)
         vm.wait(lambda: node.devices(MOVED) == {vfs[1]: True, vfs[2]: False})
         bind(vm, vfs[1], "")
@@ -132,6 +136,56 @@ def test_vfio_on_the_second_numa_node_and_soft_rdma(vm, served):
     bind(vm, first, "igbvf")
     vm.wait(lambda: "is bound to igbvf" in problem(node, DPDK, first))
     assert vm.run("test", "-e", given[group], check=False).returncode  # its number may be another's by now
+
+
+def test_virtual_functions_that_are_made_under_a_pods_card_are_withheld(vm, served):
+    node, card = served, "example.com/card"
+    node.configure(f"""{CONFIG}
+pci:
+  - {{name: {card}, selectors: [{{pciAddresses: ["{NEAR}"]}}], mode: exclusive}}
+  - {{name: {MOVED}, selectors: [{{rootDevices: ["{NEAR}"]}}], mode: exclusive}}""")
+    vm.shell("ip netns add owner")
+    try:
+        node.wait_allocatable(card, 1)
+        node.run_sandbox("owner", "/run/netns/owner")
+        node.admit("owner", card)
+        (function,) = make_vfs(vm, NEAR, 1)
+        vm.wait(lambda: f"belongs to {NEAR}" in node.http_get("/report")[1])
+        assert not node.devices(MOVED).get(function)
+        node.delete("owner")
+        vm.wait(lambda: vm.run("ip", "link", "set", "enp1s0", "up", check=False).returncode == 0)
+        vm.wait(lambda: node.devices(MOVED) == {function: True})
+    finally:
+        vm.shell("ip netns delete owner")
+
+
+def test_soft_rdma_is_shared_by_two_and_never_moved(vm, served):
+    node = served
+    node.configure(f"""{CONFIG}
+pci:
+  - {{name: {RDMA}, count: 2, selectors: [{{isRdma: true, pciAddresses: ["{FAR}"]}}], env: {{UCX_TLS: rc}}}}
+  - {{name: {MOVED}, selectors: [{{isRdma: true, pciAddresses: ["{NEAR}"]}}], mode: exclusive}}""")
+    vm.shell("modprobe -a rdma_rxe rdma_ucm")
+    vm.shell("rdma link add shared0 type rxe netdev enp129s0; rdma link add kept0 type rxe netdev enp1s0")
+    try:
+        node.wait_allocatable(RDMA, 2)
+        vm.wait(lambda: "a move would destroy" in node.http_get("/report")[1])
+        assert not any(node.devices(MOVED).values())
+
+        grants = [node.admit(pod, RDMA) for pod in ("first", "second")]
+        assert [grant.env["PCIDEVICE_EXAMPLE_COM_RDMA"] for grant in grants] == [FAR, FAR]
+        verbs = [
+            file.host_path for grant in grants for file in grant.nodes if "uverbs" in file.container_path
+        ]
+        # Each opens its file in a network namespace of its own, while the other has it open.
+        vm.shell("""unshare -n sh -ec 'exec 3<>$0; unshare -n sh -ec ": <>$1"' "$@" """, *verbs)
+
+        node.delete("first", "second")
+        vm.wait(lambda: vm.run(*["rdma", "system", "set", "netns", "exclusive"], check=False).returncode == 0)
+        vm.shell("ip link set enp1s0 up")  # The change sends no event, and this agent has no timer.
+        vm.wait(lambda: "netns shared" in problem(node, RDMA, f"{FAR}-0"))
+    finally:
+        vm.shell("rdma system set netns shared; rdma link delete shared0; rdma link delete kept0")
 
 
 def test_scans_go_on_while_a_holder_keeps_its_function_from_being_removed(vm, served):

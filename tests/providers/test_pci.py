@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ import pytest
 
 from hardpoint import Attachment, Held, Host, Sandbox
 from hardpoint._util.errors import ConfigError
+from hardpoint.kubelet.deviceplugin.preference import prefer
+from hardpoint.linux import sriov
 from hardpoint.testing import pci_host, simulate
 from hardpoint.testing.pci_host import ACCELERATOR, CONSOLE, DISK, INTEL, SPARE, UPLINK, home, rebind
 from tests.support import load
@@ -101,6 +104,9 @@ def test_an_acpi_index_and_a_co_processor(host):
         (entry("isRdma: true", "network: {keep: true}"), "set mode to exclusive"),
         (entry("isRdma: true", "additionalInfo: {all: {a: b}}"), "additionalInfo: 'all'"),
         (entry("isRdma: true", "earlier: {}"), "earlier: unknown key"),
+        (entry("vendors: [15b3]", "count: 2"), "add isRdma: true"),
+        (entry("isRdma: true", "count: 2, mode: exclusive"), "has one holder"),
+        (entry("isRdma: true", "env: {'a b': c}"), "not a variable's name"),
         ("pci: [{name: a b, selectors: [{isRdma: true}]}]", "not a resource name"),
         ("pci: [&it {name: a, selectors: [{isRdma: true}]}, *it]", "used twice"),
     ],
@@ -191,10 +197,10 @@ def test_what_the_node_needs_is_left_out(host):
     virtio = pci_host.plug_function(host, "0000:06:00.0", "1af4:1041", "virtio-pci")
     host.directory(f"{virtio}/virtio0/net/ens9")
     scan = look(host, entry("classes: ['01', '02', '03']"))
-    assert {id: why.partition(": it ")[2] for id, why in scan.withdrawn.items()} == {
+    assert {id: why.partition(": it ")[2].partition(";")[0] for id, why in scan.withdrawn.items()} == {
         CONSOLE: "holds the boot console",
         UPLINK: "carries a default route",
-        DISK: "holds a mounted disk, nvme0n1p1",
+        DISK: "holds nvme0n1p1, which is mounted",
         "0000:06:00.0": "carries a default route",
         INTEL: "has virtual functions enabled",
         pci_host.MELLANOX: "has virtual functions enabled",
@@ -206,18 +212,9 @@ def test_what_the_node_needs_is_left_out(host):
     assert [each.id for each in scan.resources[0].devices] == [SPARE, *VF[3:], *MLX]
 
 
-@pytest.mark.parametrize("use", ["btrfs", "lvm", "swap", "multipath", "none"])
-def test_each_way_to_use_a_disk(host, use):
-    host.write("/proc/1/mountinfo", "26 1 0:30 / / rw - btrfs /dev/nvme0n1p1 rw" if use == "btrfs" else "")
-    host.write("/proc/swaps", "/dev/nvme0n1p1   partition" if use == "swap" else "Filename")
-    if use == "lvm":
-        host.directory("/sys/class/block/nvme0n1p1/holders/dm-0")
-    if use == "multipath":
-        subsystem = "/sys/devices/virtual/nvme-subsystem/nvme-subsys0"
-        host.directory(f"{subsystem}/nvme1n1/holders/md0")
-        host.link("/sys/class/block/nvme1n1", f"{subsystem}/nvme1n1")
-        host.link(f"{subsystem}/nvme0", f"{home(host, DISK)}/nvme/nvme0")
-    assert (DISK in devices(host, entry("classes: ['0108']"))) == (use == "none")
+def test_an_entry_can_ask_for_a_disk_or_a_console_that_the_node_uses_but_not_for_its_uplink(untouched):
+    found = devices(untouched, entry("classes: ['01', '02', '03']", "allowInUse: true"))
+    assert {DISK, CONSOLE} <= found.keys() and UPLINK not in found
 
 
 @pytest.mark.parametrize(
@@ -331,13 +328,101 @@ def test_a_card_with_no_virtual_functions_is_named_only_where_they_are_missed(un
     assert findings(untouched, entry("drivers: [vfio-pci]")) == ""
 
 
-def test_doctor_finds_a_shared_group_a_parent_that_is_down_and_no_iommu(host):
+def test_doctor_finds_a_shared_group_and_no_iommu(host):
     config = entry("pfNames: [ens2f0], drivers: [vfio-pci]")
     host.link(f"/sys/kernel/iommu_groups/10/devices/{VF[5]}", home(host, VF[5]))
-    pci_host.add_interface(host, INTEL, "ens2f0", up=False)
     assert f"shares IOMMU group 10 with {VF[5]}" in findings(host, config)
-    assert "(ens2f0) is down" in findings(host, config)
     for address in VF[4:]:
         rebind(host, address, "")
     host.remove("/sys/kernel/iommu_groups")
     assert "the IOMMU is off, and vfio-pci needs it" in findings(host, config)
+
+
+def problems(host, config, held=None):
+    return {id: device.problem for id, device in devices(host, config, held).items() if device.problem}
+
+
+def test_virtual_functions_are_unhealthy_while_their_parent_is_set_down(host):
+    pci_host.add_interface(host, INTEL, "ens2f0", up=False)
+    found = problems(host, entry("pfNames: [ens2f0, ens3f0]"))
+    assert list(found) == VF and all("ens2f0, is down" in problem for problem in found.values())
+
+
+def test_a_forced_link_does_not_follow_the_cable(host, monkeypatch):
+    states = {0: 1, 1: 2, 2: 0}  # on, off and auto
+    answer = {number: {sriov.VfAttribute.LINK_STATE: struct.pack("I", states[number])} for number in states}
+    monkeypatch.setattr(sriov, "read_vfs", lambda port: answer)
+    config = entry("pfNames: ['ens2f0#0-2']")
+    assert list(problems(host, config)) == [VF[1]] and "forced off" in problems(host, config)[VF[1]]
+    host.write(f"{home(host, INTEL)}/net/ens2f0/carrier", 0)
+    assert list(problems(host, config)) == VF[1:3]
+
+
+def test_a_virtual_function_of_a_card_with_two_ports_follows_its_own(host):
+    pci_host.add_interface(host, INTEL, "ens2f0d1")
+    card = f"{home(host, INTEL)}/net"
+    host.write(f"{card}/ens2f0/carrier", 0)
+    for number, port in enumerate(("ens2f0", "ens2f0d1")):
+        host.write(f"{card}/{port}/phys_port_id", f"aa0{number}")
+        host.write(f"{home(host, VF[number])}/net/ens2f0v{number}/phys_port_id", f"aa0{number}")
+    config = entry("rootDevices: ['18:00.0']")
+    assert list(problems(host, config)) == [VF[0]]  # The others do not say which port is theirs.
+    host.write(f"{card}/ens2f0d1/carrier", 0)
+    assert list(problems(host, config)) == VF
+
+
+def test_virtual_functions_are_withheld_while_a_pod_has_their_card(untouched):
+    held = Held(frozenset({("example.com/card", INTEL)}), known=True)
+    scan = look(untouched, entry("pfNames: [ens2f0, ens3f0]"), held)
+    assert list(scan.withdrawn) == VF and f"belongs to {INTEL}" in scan.withdrawn[VF[0]]
+    assert [device.id for device in scan.resources[0].devices] == MLX
+
+
+def test_a_function_that_is_not_back_from_its_pod_is_preferred_last(host):
+    host.remove(f"{home(host, VF[0])}/net/ens2f0v0")
+    found = devices(host, entry("drivers: [iavf]"), holding(VF[0]))
+    assert prefer(found, VF[:4], [], 1) == [VF[1]]
+    assert prefer(found, VF[:4], [], 4) == [*VF[1:4], VF[0]]
+
+
+def test_a_function_whose_kernel_driver_gives_a_pod_nothing_is_unhealthy_unless_it_is_listed(host):
+    rebind(host, ACCELERATOR, "xocl")
+    assert "a pod would get no device file" in problems(host, entry("classes: ['12']"))[ACCELERATOR]
+    assert devices(host, entry("classes: ['12'], drivers: [xocl]"))[ACCELERATOR].healthy
+
+
+def test_soft_rdma_is_not_moved(host):
+    host.write("/sys/devices/virtual/infiniband_verbs/uverbs7/ibdev", "soft0")
+    host.write("/sys/class/infiniband/soft0/parent", "ens2f0v1")
+    scan = look(host, entry("drivers: [iavf]", "mode: exclusive"))
+    assert list(scan.withdrawn) == [VF[1]] and "a move would destroy" in scan.withdrawn[VF[1]]
+
+
+@pytest.mark.parametrize(("keys", "unhealthy"), [("mode: exclusive", 2), ("count: 2", 4), ("", 0)])
+def test_rdma_that_is_confined_to_the_node_serves_only_multus(host, keys, unhealthy):
+    host.write("/sys/module/ib_core/parameters/netns_mode", "N")
+    found = problems(host, entry("isRdma: true", keys)).values()
+    assert len(found) == unhealthy and all("netns shared" in problem for problem in found)
+
+
+def test_count_shares_the_rdma_files_of_a_function_that_the_node_uses(host):
+    host.link(f"{home(host, MLX[0])}/net/ens3f0v0/master", "/sys/class/net/eno1")
+    config = entry("isRdma: true, pfNames: ['ens3f0#0']", "count: 3, env: {UCX_TLS: rc}")
+    (resource,) = look(host, config).resources
+    assert [device.id for device in resource.devices if device.healthy] == [f"{MLX[0]}-{n}" for n in range(3)]
+    assert not (resource.attached or resource.for_multus or resource.devices[0].exclusive)
+    grant = resource.grant(resource.devices[:2])
+    assert {"/dev/infiniband/uverbs1", "/dev/infiniband/rdma_cm"} <= set(grant.host_paths)
+    assert (grant.env["PCIDEVICE_DEVIC_ES_FAST"], grant.env["UCX_TLS"]) == (MLX[0], "rc")
+
+    pci_host.add_interface(host, MLX[0], "ens3f0v0")
+    host.write(f"{home(host, MLX[0])}/net/ens3f0v0/carrier", 0)
+    assert len(problems(host, config)) == 3
+
+
+def test_kubevirt_is_told_the_functions_that_have_vfio(untouched):
+    config = "pci: [{name: example.com/e810-vf, selectors: [{pfNames: ['ens2f0#3-5']}]}]"
+    provider = load(config).providers["pci/example.com/e810-vf"]
+    (resource,) = provider.scan(Host(untouched.root), Held(known=True)).resources
+    assert resource.grant(resource.devices).env["PCI_RESOURCE_EXAMPLE_COM_E810-VF"] == f"{VF[4]},{VF[5]}"
+    assert not any(name.startswith("PCI_RESOURCE") for name in resource.grant(resource.devices[:1]).env)

@@ -29,6 +29,7 @@ from hardpoint.linux.pci import (
     interface_problem,
     may_have_interface,
 )
+from hardpoint.linux.sriov import ParentLinks
 from hardpoint.ports.network import Network, PortConfig, PortNetwork, link_name, resolve
 
 if TYPE_CHECKING:
@@ -153,9 +154,10 @@ def offer(host: Host, held: Held, candidates: Sequence[Candidate], moved: bool) 
     ]
     staying = used_by_node(host, on_node, held.lifelines) if on_node else {}
     holders, offered = holders_of(held), Offered({}, [])
+    parent_links = ParentLinks()
     for each in candidates:
         function, base = each.function, each.base
-        if why := each.refusal or staying.get(function.address):
+        if why := each.refusal or staying.get(function.address) or _under_held_card(function, holders, held):
             offered.left_out.append(each._replace(refusal=why))
             continue
         holder = holders.get(function.address)
@@ -169,7 +171,7 @@ def offer(host: Host, held: Held, candidates: Sequence[Candidate], moved: bool) 
             Device(
                 function.address,
                 replace(base.grant, nodes=(*base.grant.nodes, *clock)) if clock else base.grant,
-                base.problem or problem,
+                base.problem or parent_links.problem(function) or problem,
                 base.numa_node,
                 {**base.attributes, **attributes_of(function)},
                 exclusive=True,
@@ -177,6 +179,14 @@ def offer(host: Host, held: Held, candidates: Sequence[Candidate], moved: bool) 
             )
         )
     return offered
+
+
+def _under_held_card(function: PciFunction, holders: Mapping[str, str], held: Held) -> str:
+    """An accelerator's parent is meant to be held, by the pod that sets it up."""
+    card = function.physfn
+    if function.is_network and (card in holders or card in held.attachments):
+        return f"belongs to {card}, whose pod can change its VLAN and its MAC"
+    return ""
 
 
 def _problem(candidate: Candidate, held: Held, in_pod: bool) -> str:

@@ -9,7 +9,7 @@ from hardpoint.providers.pci import Pci
 
 
 class _Sriov(Pci, frozen=True):
-    follows_files = False  # its DaemonSet has no directory on the host for links
+    is_compat = True
 
 
 def registry(_: list[str]) -> Mapping[str, type[Provider]]:

@@ -21,7 +21,10 @@ def prefer(
     wanted = size - len(required)
     # The other devices do not count, since a holder's ID that has left the config is listed with no hardware.
     if all(_is_function(device) for device in (*begun, *free)):
-        return required + _pack_functions(begun, free, wanted)
+        # The kubelet frees a function when its pod ends, which can be long before its interface is back.
+        chosen = _pack_functions(begun, [device for device in free if not _is_away(device)], wanted)
+        away = [device for device in free if _is_away(device)]
+        return required + chosen + _pack_functions(begun, away, wanted - len(chosen))
     replicas = Counter(device.grant.host_paths for device in devices.values())
     return required + _spread_replicas(begun, free, wanted, replicas)
 
@@ -61,6 +64,11 @@ def _placements(device: Device) -> list[tuple[str, str]]:
 
 def _is_function(device: Device) -> bool:
     return device.exclusive and any(hardware.kind == "pci" for hardware in device.hardware or ())
+
+
+def _is_away(device: Device) -> bool:
+    """Whether a function lacks the interface that Multus would move."""
+    return not device.attributes.get("interface") and "iommuGroup" not in device.attributes
 
 
 def _pack_functions(begun: Sequence[Device], free: Sequence[Device], wanted: int) -> list[str]:

@@ -13,10 +13,11 @@ from hardpoint.linux.sysfs import device_path
 
 Entry = dict[str, Any]
 
-PER_SLICE = 128
+PER_SLICE = 64  # A slice may hold twice as many, but not once one of them has a taint.
 CORDON_TAINT = {"key": f"{DRA_DRIVER}/cordoned", "effect": "NoSchedule"}
 _MAX_FIELDS = 32  # Attributes and capacities count together.
 _MAX_TEXT = 64
+_BUS_ID = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")  # The standard has no longer domains.
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _FIELD_NAME = re.compile(rf"((?=[^/]{{1,63}}/){_LABEL}(\.{_LABEL})*/)?[A-Za-z_]\w{{0,31}}", re.ASCII)
 
@@ -98,7 +99,21 @@ def _facts(resource: str, device: Device, host: Host) -> dict[str, object]:
         facts["resource.kubernetes.io/pcieRoot"] = root
     if address:
         facts["pciAddress"] = address
-    return facts | dict(device.attributes) | {"resource": resource, "id": device.id}
+    facts |= {**device.attributes, "resource": resource, "id": device.id}
+    standard = _standard_facts(facts, home)
+    has_room = len(facts) + len(standard) + len(device.capacities) <= _MAX_FIELDS
+    return standard | facts if has_room else facts
+
+
+def _standard_facts(facts: Mapping[str, object], home: str) -> dict[str, object]:
+    """Kubernetes' names for two facts, by which a claim can match another driver's devices."""
+    standard = {}
+    if "numaNode" in facts:
+        standard["resource.kubernetes.io/numaNode"] = facts["numaNode"]
+    # The function on the way to a USB device is its controller, and not the device.
+    if _BUS_ID.fullmatch(str(facts.get("pciAddress"))) and "/usb" not in home:
+        standard["resource.kubernetes.io/pciBusID"] = facts["pciAddress"]
+    return standard
 
 
 def _sysfs_home(device: Device, host: Host) -> str:

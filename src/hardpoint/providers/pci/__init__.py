@@ -23,10 +23,10 @@ class Pci(Settings, frozen=True):
             for key, provider in earlier.items()
             if isinstance(provider, PortProvider) and provider.enabled
         }
-        return _InConfig(**asdict(self), earlier=rivals, follow=self.follows_files)
+        return _InConfig(**asdict(self), earlier=rivals, compat=self.is_compat)
 
     def scan(self, host: Host, held: Held) -> Scan:
-        return EntryScan(self, {}, self.follows_files, host, held).run()
+        return EntryScan(self, {}, self.is_compat, host, held).run()
 
     def checks(self, host: Host) -> Iterator[Finding]:
         return findings(self, host)
@@ -55,7 +55,7 @@ class _InConfig(Pci, frozen=True, kw_only=True):
     """An entry that knows the providers before it. Its own fields are no keys of the config."""
 
     earlier: Mapping[str, PortProvider]
-    follow: bool
+    compat: bool
 
     def scan(self, host: Host, held: Held) -> Scan:
-        return EntryScan(self, self.earlier, self.follow, host, held).run()
+        return EntryScan(self, self.earlier, self.compat, host, held).run()

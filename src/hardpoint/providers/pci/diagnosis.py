@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from hardpoint.api.model import Finding
 from hardpoint.linux.host import Host
+from hardpoint.linux.in_use import InUse
 from hardpoint.linux.pci import DEVICES, Model, PciFunction, is_vfio, may_have_interface, pci_functions
 from hardpoint.providers.pci.grants import GROUPS, IOMMU_REMEDY, is_unprotected, others_in_group
-from hardpoint.providers.pci.guards import Guards
 from hardpoint.providers.pci.settings import Settings
 from hardpoint.providers.selectors import Matcher
 
@@ -28,7 +28,6 @@ def findings(entry: Settings, host: Host) -> Iterator[Finding]:
         *_iommu_off(entry, host, chosen),
         *_shared_groups(host, chosen),
         *_without_files(host, chosen),
-        *_parents_down(host, chosen),
         *_unmoved(entry, chosen),
     ):
         yield Finding("warning", entry.resource, cause, remedy)
@@ -119,29 +118,20 @@ def _shared_groups(host: Host, chosen: Sequence[PciFunction]) -> Iterator[Advice
 
 
 def _without_files(host: Host, chosen: Sequence[PciFunction]) -> Iterator[Advice]:
-    guards = Guards(host)
+    in_use = InUse(host)
     examples: dict[str, PciFunction] = {}
     for function in chosen:
         if not may_have_interface(function.driver) or function.is_network or function.num_vfs:
             continue
-        if not (function.interface_names or function.rdma.names or guards.refusal(function)):
+        if not (function.interface_names or function.rdma.names or in_use.behind_function(function)):
             examples.setdefault(function.driver, function)
     for driver, function in examples.items():
         cause = f"{function.address} is bound to {driver}, so a pod gets its address and no device file"
         yield cause, "Bind it to vfio-pci, or offer its files under `devices`."
 
 
-def _parents_down(host: Host, chosen: Sequence[PciFunction]) -> Iterator[Advice]:
-    for parent in dict.fromkeys(function.parent for function in chosen if function.parent):
-        for port in parent.ports[:1]:
-            flags = host.read_int(f"{parent.net_directory}/{port.name}/flags")
-            if flags is not None and not flags & 1:
-                cause = f"{parent} is down, and on most cards its virtual functions then pass no traffic"
-                yield cause, f"Run `ip link set {port.name} up`, at each boot."
-
-
 def _unmoved(entry: Settings, chosen: Sequence[PciFunction]) -> Iterator[Advice]:
     has_interfaces = any(function.is_network and function.interface_names for function in chosen)
-    if has_interfaces and entry.api == "dra" and not entry.moves:
+    if has_interfaces and entry.api == "dra" and not entry.moves and not entry.shares_rdma:
         cause = "through DRA, nothing moves these functions' interfaces into a pod"
         yield cause, "Set mode: exclusive, or api: device-plugin for Multus."

@@ -1,4 +1,4 @@
-"""What a function's holder gets: device files, and the variables of the SR-IOV network device plugin."""
+"""What a function's holder gets: device files and variables."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hardpoint.api.hardware import hardware_at
 from hardpoint.api.model import Device, DeviceNode, Hardware
@@ -116,20 +117,28 @@ def _group_problem(function: PciFunction) -> str:
 
 
 class Environment(Struct, frozen=True):
-    """A `Resource.environment`: the variables of any port, and those of the SR-IOV network device plugin."""
+    """A `Resource.environment`: the variables of any port, of the SR-IOV device plugin and of KubeVirt."""
 
     ports: Variables
     additional_info: Mapping[str, Mapping[str, str]] | None  # Its keys are `*` and addresses.
+    for_kubevirt: bool
 
     def __call__(self, devices: Sequence[Device]) -> Mapping[str, str]:
-        # That plugin keeps a name's dashes, which no shell can read. `ports` has the name without them.
-        name = "PCIDEVICE_" + re.sub("[./]", "_", self.ports.resource.upper())
-        info = {device.id: self._info(device) for device in devices}
-        return {
-            **self.ports(devices),
-            name: ",".join(info),
-            f"{name}_INFO": json.dumps(info, sort_keys=True, separators=(",", ":")),
+        # A container may have several slots of one shared function.
+        by_address = {str(device.attributes.get("pciAddress", device.id)): device for device in devices}
+        functions = [replace(device, id=address) for address, device in by_address.items()]
+        info = {function.id: self._info(function) for function in functions}
+        # Both keep a name's dashes, which no shell can read. `ports` has the name without them.
+        suffix = re.sub("[./]", "_", self.ports.resource.upper())
+        variables = {
+            **self.ports(functions),
+            f"PCIDEVICE_{suffix}": ",".join(info),
+            f"PCIDEVICE_{suffix}_INFO": json.dumps(info, sort_keys=True, separators=(",", ":")),
         }
+        with_vfio = [address for address, sections in info.items() if "vfio" in sections]
+        if with_vfio and self.for_kubevirt:
+            variables[f"PCI_RESOURCE_{suffix}"] = ",".join(with_vfio)
+        return variables
 
     def _info(self, device: Device) -> dict[str, dict[str, str]]:
         info = {"generic": {"deviceID": device.id}}

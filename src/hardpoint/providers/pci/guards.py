@@ -1,4 +1,4 @@
-"""Which functions the node cannot do without, beyond its ports."""
+"""A quick way to rule out that the node uses a virtual function's interface."""
 
 import array
 import fcntl
@@ -6,64 +6,15 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Collection, Iterator
-from functools import cached_property
+from collections.abc import Collection
 
 from hardpoint.linux.host import Host, with_recorded
-from hardpoint.linux.pci import PciFunction, pci_address
+from hardpoint.linux.pci import PciFunction
 from hardpoint.linux.sysfs import names_in
 
-_BLOCK = "/sys/class/block"
 _LIST_ADDRESSES = 0x8912  # SIOCGIFCONF
 _ENTRY = struct.Struct("16s24x")  # an ifreq
 _LINK_LOCAL = ("fe80", "ff0")
-
-
-class Guards:
-    """For one scan."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    def refusal(self, function: PciFunction) -> str:
-        """Completes a sentence that starts with the function."""
-        if function.parent and function.is_network:
-            return ""
-        if disk := self._disks.get(function.address):
-            return f"holds {disk}"
-        console = function.read("boot_vga") == "1" or function.address in self._consoles
-        return "holds the boot console" if console else ""
-
-    @cached_property
-    def _consoles(self) -> set[str]:
-        names = (self._host.read("/sys/class/tty/console/active") or "").split()
-        return {pci_address(self._host.resolve(f"/sys/class/tty/{name}") or "") for name in names}
-
-    @cached_property
-    def _disks(self) -> dict[str, str]:
-        """By the address of each function on the way to one, such as a RAID or VMD controller."""
-        host, found = self._host, dict[str, str]()
-        mounts = [line.split() for line in (host.read("/proc/1/mountinfo") or "").splitlines()]
-        numbers = {each[2] for each in mounts if len(each) > 2}
-        # btrfs reports numbers of its own.
-        sources = {each[-2] for each in mounts if len(each) > 2 and each[-2].startswith("/dev/")}
-        mounted = {(host.resolve(path) or path).rpartition("/")[2] for path in sources}
-        swaps = {line.partition(" ")[0] for line in (host.read("/proc/swaps") or "").splitlines()}
-        for name in host.listdir(_BLOCK):
-            if name in mounted or host.read(f"{_BLOCK}/{name}/dev") in numbers:
-                use = f"a mounted disk, {name}"
-            elif f"/dev/{name}" in swaps or host.listdir(f"{_BLOCK}/{name}/holders"):
-                use = f"a disk that is in use, {name}"
-            else:
-                continue
-            found = {step: use for home in self._homes(name) for step in home.split("/")} | found
-        return found
-
-    def _homes(self, disk: str) -> Iterator[str]:
-        yield (home := self._host.resolve(f"{_BLOCK}/{disk}") or "")
-        if "/nvme-subsystem/" in home:  # with multipath, the controllers are links beside the disk
-            subsystem = "/".join(home.split("/")[:6])
-            yield from (self._host.resolve(each) or "" for each in self._host.glob(f"{subsystem}/nvme*"))
 
 
 def idle(host: Host, functions: Collection[PciFunction]) -> set[str]:

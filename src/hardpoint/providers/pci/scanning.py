@@ -3,54 +3,63 @@
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 
-from hardpoint.api.model import Device, DeviceNode, Grant, Held, Resource, Scan
+from msgspec.structs import replace
+
+from hardpoint.api.model import Device, DeviceNode, Grant, Hardware, Held, Resource, Scan
 from hardpoint.linux import rdma
 from hardpoint.linux.guards import HAS_VIRTUAL_FUNCTIONS, netns_problem
 from hardpoint.linux.host import Host
+from hardpoint.linux.in_use import REMEDY, InUse
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import (
     PciFunction,
     functions_with_interfaces,
+    interface_problem,
     is_for_user_space,
     may_have_interface,
     pci_function,
     pci_functions,
     virtual_functions,
 )
+from hardpoint.linux.sriov import ParentLinks
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import (
     Candidate,
     PortProvider,
     Variables,
     as_before_the_move,
+    attributes_of,
     holders_of,
     left_behind,
     offer,
 )
 from hardpoint.providers.pci.diagnosis import why_none_is_chosen
 from hardpoint.providers.pci.grants import VHOST_NET, Environment, FileFinder
-from hardpoint.providers.pci.guards import Guards, idle
+from hardpoint.providers.pci.guards import idle
 from hardpoint.providers.pci.settings import Settings
 from hardpoint.providers.selectors import Selector
 
 # The node cannot see what these keys ask for while a pod has the function's interface.
 _KEYS_HIDDEN_BY_A_POD = ("linkTypes", "isRdma")
+_MOST_DEVICES = 100_000  # The agent refuses a longer list, so more would only cost memory.
+_CONFINED = "RDMA devices work only in the node's network namespace: run `rdma system set netns shared`"
 
 
 class EntryScan:
     def __init__(
-        self, entry: Settings, earlier: Mapping[str, PortProvider], follow: bool, host: Host, held: Held
+        self, entry: Settings, earlier: Mapping[str, PortProvider], compat: bool, host: Host, held: Held
     ) -> None:
         """`earlier` are the providers that have the first choice of functions, by their keys."""
         self._entry = entry
         self._earlier = earlier
+        self._compat = compat
         self._host = host
         self._held = held
         self._name = entry.resource
         self._matchers = entry.matchers()
         self._holders = holders_of(held)
-        self._finder = FileFinder(host, follow)
-        self._guards = Guards(host)
+        self._finder = FileFinder(host, follow=not compat)
+        self._in_use = InUse(host)
         self._lost: dict[str, str] = {}
         self._warnings: set[str] = set()
 
@@ -64,6 +73,8 @@ class EntryScan:
         if not chosen:
             why = why_none_is_chosen(self._matchers, pci_functions(host))
             return Scan(missing={name: f"nothing matches: {why}"}, lost=self._lost)
+        if self._entry.shares_rdma:
+            return self._share(chosen)
         ports = [function for function in chosen if _shows_interface(function)]
         why = netns_problem(host, [ports[0].address, ports[-1].address]) if ports else ""
         if why:
@@ -72,7 +83,9 @@ class EntryScan:
             # It is loaded now, so that the first pod's start does not wait for it.
             import_module("hardpoint.ports.move")
 
-        refusals = self._refusals(list(chosen))
+        refusals = self._served_by_others(list(chosen))
+        # A pod that asks for one of a pool must not be given the card, which resets the others.
+        refusals |= {function.physfn: HAS_VIRTUAL_FUNCTIONS for function in chosen if function.parent}
         unused = idle(host, ports)
         candidates = [
             self._candidate(
@@ -84,13 +97,38 @@ class EntryScan:
         has_network = any(function.is_network for function in chosen)
         return self._result(offered.get(name, []), left_out, has_network)
 
+    def _share(self, chosen: Mapping[PciFunction, Selector]) -> Scan:
+        """Slots on each function's RDMA files. Nothing moves, so the node may go on using the function."""
+        served = self._served_by_others(list(chosen))
+        parent_links = ParentLinks()
+        devices: list[Device] = []
+        left_out = []
+        for function, selector in chosen.items():
+            if function.address in served:
+                left_out.append(Candidate(function, self._name, Device(""), None, served[function.address]))
+                continue
+            base = self._base_device(function, selector)
+            no_carrier = function.ports and all(port.no_carrier for port in function.ports)
+            slot = replace(
+                base,
+                problem=base.problem
+                or parent_links.problem(function)
+                or (interface_problem(function, "") if no_carrier else ""),
+                attributes={**base.attributes, **attributes_of(function)},
+                hardware=(Hardware("pci", function.address, shareable=True), *(base.hardware or ())),
+            )
+            if len(devices) <= _MOST_DEVICES:
+                numbers = range(self._entry.count or 1)
+                devices += [replace(slot, id=f"{function.address}-{number}") for number in numbers]
+        return self._result(devices, left_out, has_network=False)
+
     def _result(self, devices: Sequence[Device], left_out: Sequence[Candidate], has_network: bool) -> Scan:
         entry, name = self._entry, self._name
         network = (entry.network or Network()) if entry.moves else None
         resource = Resource(
             name,
             devices,
-            Environment(Variables(name, network), entry.info_by_address),
+            Environment(Variables(name, network), entry.info_by_address, for_kubevirt=not self._compat),
             entry.old_sockets,
             attached=entry.moves,
             for_multus=has_network and not entry.moves,
@@ -147,13 +185,9 @@ class EntryScan:
                 )
         return None
 
-    def _refusals(self, chosen: Sequence[PciFunction]) -> dict[str, str]:
-        """Why functions belong to something else, by address."""
+    def _served_by_others(self, chosen: Sequence[PciFunction]) -> dict[str, str]:
+        """A refusal for each function that an earlier provider has, by address."""
         refusals: dict[str, str] = {}
-        for function in chosen:
-            # A pod that asks for one of a pool must not be given the card, which resets the others.
-            if function.parent:
-                refusals[function.parent.address] = HAS_VIRTUAL_FUNCTIONS
         for key, provider in self._earlier.items():
             if isinstance(provider, Settings):
                 owner, addresses = provider.resource, provider.addresses_among(chosen)
@@ -165,25 +199,43 @@ class EntryScan:
 
     def _candidate(self, function: PciFunction, selector: Selector, refusal: str, unused: bool) -> Candidate:
         described = self._as_offered(function, unused)
-        refusal = refusal or self._guards.refusal(function)
+        refusal = refusal or self._needed_by_node(function)
         if refusal:
             return Candidate(described, self._name, Device(""), None, refusal, idle=True)
 
+        base = self._base_device(described, selector)
+        driver = "" if self._needs_interface(function, selector) else None
+        # An accelerator's parent can have an entry of its own, for the pod that sets it up.
+        is_no_port = not function.is_network and not described.interface_names
+        return Candidate(described, self._name, base, driver, idle=unused or is_no_port)
+
+    def _needed_by_node(self, function: PciFunction) -> str:
+        if self._entry.moves and function.rdma.soft and function.rdma.names:
+            remedy = "to share that, set count in place of mode"
+            return (
+                f"carries the soft RDMA device {function.rdma.names[0]}, which a move would destroy; {remedy}"
+            )
+        use = "" if self._entry.allow_in_use else self._in_use.behind_function(function)
+        return f"holds {use}; {REMEDY}" if use else ""
+
+    def _base_device(self, function: PciFunction, selector: Selector) -> Device:
+        """What the entry adds to any function: its files, and what is wrong with them."""
         rdma_devices = function.rdma if selector.is_rdma else rdma.RdmaDevices()
         files = self._finder.files_of(function, rdma_devices.files)
         nodes = files.nodes + self._vhost_net() if selector.need_vhost_net else files.nodes
-        base = Device(
+        problem = files.problem or self._driver_problem(function, selector, bool(files.nodes))
+        # In multus mode, a CNI plugin can move the RDMA device along with the interface.
+        stays_on_node = self._entry.moves or self._entry.shares_rdma
+        if rdma_devices.names and stays_on_node and rdma.is_confined(self._host):
+            problem = problem or _CONFINED
+        return Device(
             "",
-            Grant(nodes),
-            self._driver_problem(described, selector) or files.problem or _parent_problem(function),
+            Grant(nodes, env=self._entry.env),
+            problem,
             None if self._entry.exclude_topology else function.numa_node,
             _attributes(function, rdma_devices),
             hardware=files.hardware,
         )
-        driver = "" if self._needs_interface(function, rdma_devices) else None
-        # An accelerator's parent can have an entry of its own, for the pod that sets it up.
-        is_no_port = not function.is_network and not described.interface_names
-        return Candidate(described, self._name, base, driver, idle=unused or is_no_port)
 
     def _as_offered(self, function: PciFunction, unused: bool) -> PciFunction:
         """The function with the interface that its holder gets."""
@@ -197,18 +249,26 @@ class EntryScan:
             return as_before_the_move(self._host, function, self._held, not self._entry.moves)
         return function
 
-    def _needs_interface(self, function: PciFunction, rdma_devices: rdma.RdmaDevices) -> bool:
+    def _needs_interface(self, function: PciFunction, selector: Selector) -> bool:
         if self._entry.moves:
             return True
         if not function.is_network or is_for_user_space(function.driver):
             return False
         # InfiniBand needs no interface, and has none without its ib_ipoib module.
-        return not rdma_devices.names or self._host.exists(function.net_directory)
+        has_rdma = selector.is_rdma and function.rdma.names
+        return not has_rdma or self._host.exists(function.net_directory)
 
-    def _driver_problem(self, function: PciFunction, selector: Selector) -> str:
-        if function.driver or function.address in self._held.attachments:
+    def _driver_problem(self, function: PciFunction, selector: Selector, has_files: bool) -> str:
+        if function.address in self._held.attachments:
             return ""
-        return f"{function} is bound to no driver: bind it to {' or '.join(selector.drivers) or 'one'}"
+        if not function.driver:
+            return f"{function} is bound to no driver: bind it to {' or '.join(selector.drivers) or 'one'}"
+        if has_files or selector.drivers or self._compat or function.is_network or function.interface_names:
+            return ""
+        return (
+            f"{function} is bound to {function.driver}, so a pod would get no device file: "
+            f"bind it to vfio-pci, or add drivers: [{function.driver}] to its selector"
+        )
 
     def _vhost_net(self) -> tuple[DeviceNode, ...]:
         for path in VHOST_NET:
@@ -221,14 +281,6 @@ class EntryScan:
 
 def _shows_interface(function: PciFunction) -> bool:
     return may_have_interface(function.driver) and bool(function.interface_names)
-
-
-def _parent_problem(function: PciFunction) -> str:
-    ports = function.parent.ports if function.parent else ()
-    if ports and ports[0].no_carrier:
-        remedy = "check the cable and the switch"
-        return f"the parent of {function.address}, {ports[0].name}, has no carrier: {remedy}"
-    return ""
 
 
 def _attributes(function: PciFunction, rdma_devices: rdma.RdmaDevices) -> dict[str, str | int | bool]:

@@ -1,9 +1,12 @@
 """One entry of the config's `pci` list."""
 
 from collections.abc import Iterable
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from hardpoint.api.model import check_resource_name
+from msgspec import Meta
+
+from hardpoint._util.shapes import Env, check_env
+from hardpoint.api.model import EMPTY, check_resource_name
 from hardpoint.linux.pci import PciFunction
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import PortProvider
@@ -11,10 +14,12 @@ from hardpoint.providers.selectors import DeviceType, Matcher, Selector, parse_a
 
 MAX_SELECTORS = 256
 
+Count = Annotated[int, Meta(ge=1, le=1000, description="How many containers may share each function")]
+
 
 class Settings(PortProvider, frozen=True, kw_only=True):
-    # This becomes `DeviceNode.moves`, which needs --state-dir on the host.
-    follows_files: ClassVar[bool] = True
+    # `compat sriov` offers and grants exactly what that plugin does, and has no directory for links.
+    is_compat: ClassVar[bool] = False
 
     name: str  # It is a resource name, or its part after `domain`.
     selectors: tuple[Selector, ...]
@@ -22,6 +27,9 @@ class Settings(PortProvider, frozen=True, kw_only=True):
     device_type: DeviceType | None = None
     mode: Literal["multus", "exclusive"] = "multus"
     network: Network | None = None
+    count: Count | None = None
+    env: Env = EMPTY
+    allow_in_use: bool = False
     exclude_topology: bool = False
     additional_info: dict[str, dict[str, str]] | None = None
 
@@ -38,6 +46,11 @@ class Settings(PortProvider, frozen=True, kw_only=True):
             )
         if self.moves and self.device_type == "accelerator":
             raise ValueError("mode: an accelerator has no interface to move; remove this key")
+        if self.count and self.moves:
+            raise ValueError("count: a function that moves has one holder; remove count or mode")
+        if self.shares_rdma and not all(selector.is_rdma for selector in self.selectors):
+            raise ValueError("count: shares a function's RDMA files; add isRdma: true to every selector")
+        check_env(self.env)
         try:
             _ = self.info_by_address
         except ValueError as error:
@@ -50,6 +63,10 @@ class Settings(PortProvider, frozen=True, kw_only=True):
     @property
     def moves(self) -> bool:
         return self.mode == "exclusive"
+
+    @property
+    def shares_rdma(self) -> bool:
+        return self.count is not None and self.mode == "multus"
 
     @property
     def info_by_address(self) -> dict[str, dict[str, str]] | None:

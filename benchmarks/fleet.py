@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.cluster import Api, running_lab
 from benchmarks.measuring import print_table, rounded
-from hardpoint.doctor.discovery import AGENTS
+from hardpoint.cli.cluster.agents import AGENTS
 from hardpoint.testing import simulate
 from tests.cluster.lab import NODE_IP, pod
 from tests.support import HARDPOINT

@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hardpoint._util.errors import HardpointError
+from hardpoint.agent.once import look_now
 from hardpoint.agent.report import Report
-from hardpoint.doctor import suggesting
+from hardpoint.cli.suggest import as_config, ask_node
 from hardpoint.suggest import Suggestion, Suggestions
-from hardpoint.suggest.text import as_config
+from hardpoint.suggest.finding import find
 from hardpoint.testing import plug, unplug
 from tests.doctor.cluster import Cluster
 from tests.support import hardpoint, load, scan
@@ -21,13 +22,14 @@ USB = "/sys/bus/usb/devices"
 
 
 def suggested(host, config=""):
-    return as_config(asyncio.run(suggesting.here(load(config, hostRoot=str(host.root)))), True)
+    config = load(config, hostRoot=str(host.root))
+    return as_config(find(look_now(config).snapshot.value.offers, config.options), True)
 
 
 def served(host, text):
     """Each entry's devices, by their files."""
     config = load(text, hostRoot=str(host.root))
-    inventory = asyncio.run(suggesting.look(config))
+    inventory = look_now(config)
     assert not config.warnings and not inventory.snapshot.value.warnings
     return {
         name.removeprefix("devic.es/"): {each.grant.host_paths for each in offer.resource.devices}
@@ -179,10 +181,10 @@ def test_from_a_laptop_what_any_agent_of_the_node_serves_is_left_out():
     cluster.node("a", report=Report())
     cluster.pod("old", {}, "a")["spec"]["containers"][0]["args"] = ["compat", "generic"]
     cluster.entries = {"agent-a:8080": [kvm, tun], "old:8080": [tun]}
-    assert asyncio.run(suggesting.of_node(cluster, "", "")).entries == [tun]
+    assert asyncio.run(ask_node(cluster, "", "")).entries == [tun]
     cluster.node("b")
-    assert asyncio.run(suggesting.of_node(cluster, "A", "")).entries == [tun]
+    assert asyncio.run(ask_node(cluster, "A", "")).entries == [tun]
     with pytest.raises(HardpointError, match="no node's name"):
-        asyncio.run(suggesting.of_node(cluster, "a,b", ""))
+        asyncio.run(ask_node(cluster, "a,b", ""))
     with pytest.raises(HardpointError, match="--node-name: a, b"):
-        asyncio.run(suggesting.of_node(cluster, "", ""))
+        asyncio.run(ask_node(cluster, "", ""))

@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 import msgspec
 
+from hardpoint.cli.cluster.agents import AGENTS
+from hardpoint.cli.doctor.pod import explain_pod
 from hardpoint.clients.kube import ApiError, Client
-from hardpoint.doctor.discovery import AGENTS
-from hardpoint.doctor.pod import explain_pod
 from hardpoint.providers import installed
 
 LABELS = dict(pair.split("=") for pair in AGENTS.split(","))

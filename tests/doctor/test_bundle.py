@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from hardpoint import Held, Host, Provider, Scan
-from hardpoint.doctor.bundle import bundle
+from hardpoint.cli.doctor.bundle import bundle
 from hardpoint.linux import netlink
 from hardpoint.linux.cpuid import RECORD
 from hardpoint.linux.pci import interface_names

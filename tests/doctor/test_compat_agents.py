@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from hardpoint.agent.report import Replicas, Report, Served
+from hardpoint.cli.cluster.agents import COMPAT_AGENTS, agent_in
+from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
+from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.compat import PROGRAMS
-from hardpoint.doctor.agents import check_pod_of
-from hardpoint.doctor.discovery import COMPAT_AGENTS, agent_in
-from hardpoint.doctor.fleet import fetch_reports, read_fleet
-from hardpoint.doctor.usage import in_cluster
+from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from tests.doctor.cluster import Cluster
 
 FUSE, NITRO = "devic.es/fuse", "aws.ec2.nitro/nitro_enclaves"
@@ -44,7 +44,7 @@ def test_every_compat_agent_is_looked_for():
 
 
 def serving(resource, path, **more):
-    return Report({resource: Served(replicas=[Replicas(["a"], files={path: "rw"})])}, **more)
+    return Report({resource: Served(replicas=[Replicas(["a"], files={path: "rw"}, name=path)])}, **more)
 
 
 def fleet_of(cluster, namespace=""):
@@ -62,7 +62,7 @@ def test_a_node_with_several_agents():
     fleet = fleet_of(cluster)
     names = {name: each.names(["a"]) for name, each in in_cluster(fleet)["n"].items()}
     assert names == {FUSE: "/dev/fuse", NITRO: "/dev/nitro_enclaves"}
-    (unheard,) = check_pod_of(fleet, "n")
+    (unheard,) = check_agent_pods(fleet, "n")
     assert "`compat sgx` opens no port: add --listen" in unheard.cause
 
     cluster.forbidden = ("/api/v1/pods",)

@@ -3,7 +3,7 @@ import json
 import msgspec
 
 from hardpoint import Finding
-from hardpoint.doctor.examiner import Status
+from hardpoint.cli.status.gathering import Status
 from tests.support import REPO
 
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from hardpoint.agent.host_settings import Containerd
 from hardpoint.agent.report import File, Kubelet, Replicas, Report, Served
 from hardpoint.api.conditions import Kind
-from hardpoint.doctor.examiner import _of_node
-from hardpoint.doctor.fleet import fetch_reports, read_fleet
-from hardpoint.doctor.objects import fits_affinity, requested
-from hardpoint.doctor.usage import in_cluster
+from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
+from hardpoint.cli.cluster.objects import fits_affinity, requested
+from hardpoint.cli.cluster.usage import in_cluster
+from hardpoint.cli.doctor.overview import check_fleet_node
 from hardpoint.inventory import Assignment
 from tests.doctor.cluster import LABELS, Cluster
 from tests.fake_api import NODE, NODES, FakeApi
@@ -208,7 +208,7 @@ def test_cleanup_is_one_warning(cluster, forbidden, words):
     cluster.forbidden = forbidden
     fleet = asyncio.run(read_fleet(cluster, {}))
     asyncio.run(fetch_reports(cluster, fleet, ["a"]))
-    (finding,) = _of_node("a", fleet, in_cluster(fleet))
+    (finding,) = check_fleet_node("a", fleet, in_cluster(fleet)["a"])
     assert (finding.level, finding.subject, words in finding.cause) == ("warning", "cleanup", True)
 
 

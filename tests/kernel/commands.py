@@ -11,7 +11,8 @@ import tempfile
 import traceback
 from pathlib import Path
 
-import hardpoint.cli.doctor
+import hardpoint.cli.doctor.overview
+import hardpoint.cli.doctor.pod
 import hardpoint.cli.nitro
 import hardpoint.cli.scan
 import hardpoint.providers.nitro.reserve

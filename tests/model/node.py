@@ -18,6 +18,7 @@ from hardpoint._util.state import write_atomically
 from hardpoint.agent import dra
 from hardpoint.agent.context import Context
 from hardpoint.api.model import DRA_DRIVER
+from hardpoint.cli.cordon.names import hardware_named
 from hardpoint.clients.checkpoint import CHECKPOINT, PodDevicesEntry
 from hardpoint.clients.grpc import RpcError
 from hardpoint.clients.proto import cri_pb2, dra_pb2, podresources_pb2
@@ -25,7 +26,6 @@ from hardpoint.clients.proto import deviceplugin_pb2 as wire
 from hardpoint.controllers.node.events import raise_events
 from hardpoint.controllers.node.recorder import Recorder
 from hardpoint.controllers.recovery.executor import Executor
-from hardpoint.cordon.names import hardware_named
 from hardpoint.inventory.cordons import Cordon
 from hardpoint.inventory.locating import listing
 from hardpoint.kubelet.deviceplugin import manager

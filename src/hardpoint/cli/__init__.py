@@ -29,15 +29,18 @@ COMMANDS = (
 )
 
 
+def load_command(name: str) -> click.Command:
+    module, attribute = ("cordon", "uncordon") if name == "uncordon" else (name, "command")
+    command: click.Command = getattr(importlib.import_module(f"hardpoint.cli.{module}"), attribute)
+    return command
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(f"hardpoint.cli.{cmd_name}").command
-        return command
+        return load_command(cmd_name) if cmd_name in COMMANDS else None
 
 
 @click.group(

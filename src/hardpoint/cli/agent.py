@@ -18,7 +18,8 @@ def _command(registry: Registry) -> click.Command:
 
         Needs no configuration. Each flag is also HARDPOINT_<NAME> in the environment.
         """
-        gc.disable()  # what imports make lasts as long as the process, so collecting only slows the start
+        # What imports make lasts as long as the process, so collecting it only slows the start.
+        gc.disable()
         from hardpoint.agent.main import run_agent
 
         gc.freeze()

@@ -14,7 +14,8 @@ def command(file: str, strict: bool) -> None:
     """Validate a config file, or each pool's config in a Helm values file. Needs no node and no cluster."""
     source = Source(installed, "/dev/stdin" if file == "-" else file, environ={})
     content = source.read()
-    if (pools := load_pools(source, content)) is None:
+    pools = load_pools(source, content)
+    if pools is None:
         configs = {file: source.load(content)}
     else:
         configs = {f"{file}, pool {name}": config for name, config in pools.items()}

@@ -12,16 +12,21 @@ def command(providers: tuple[str, ...]) -> None:
     """Print the chart values that install these providers' DeviceClasses."""
     warnings: list[str] = []
     declared = declarations(installed(warnings))
-    if unknown := [name for name in providers if name not in declared]:
-        known = (
+    unknown = [name for name in providers if name not in declared]
+    if unknown:
+        refusal = (
             f"{unknown[0]!r} is not an installed provider with a declaration; write {' or '.join(declared)}"
         )
-        raise ConfigError("; ".join([known, *warnings]))
-    classes = {
-        name: {"resource": resource.name, "selector": selector, "extendedResource": not index}
-        for provider in providers
-        for resource in declared[provider].resources
-        for index, (name, selector) in enumerate(resource.classes.items())
-    }
+        raise ConfigError("; ".join([refusal, *warnings]))
+    resources = [resource for provider in providers for resource in declared[provider].resources]
+    classes = {}
+    for resource in resources:
+        for position, (name, selector) in enumerate(resource.classes.items()):
+            # Plain limits map to a resource's first class.
+            classes[name] = {
+                "resource": resource.name,
+                "selector": selector,
+                "extendedResource": position == 0,
+            }
     click.echo(f"# From `hardpoint classes {' '.join(providers)}`")
     click.echo(yaml.safe_dump({"dra": {"classes": classes}}, sort_keys=False), nl=False)

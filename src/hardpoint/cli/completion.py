@@ -16,54 +16,59 @@ from hardpoint.cli.kubectl import NAME, command_first, plugin
 if TYPE_CHECKING:
     from hardpoint.clients.kube import Client
 
-_FILES, _NO_FILES = ":0", ":4"  # cobra's ShellCompDirective
-_PATIENCE_SECONDS = 5
+_FILES, _NO_FILES = ":0", ":4"  # These are values of cobra's ShellCompDirective.
+_TIMEOUT_SECONDS = 5
 _FROM_CLUSTER = ("namespace", "node", "nodes", "node_name", "resources", "pod", "device")
 
 
 def main() -> None:
-    *words, begun = sys.argv[1:] or [""]
-    if begun.startswith("--") and "=" in begun:  # the shell completes only what follows the sign
-        flag, _, begun = begun.partition("=")
+    *words, unfinished = sys.argv[1:] or [""]
+    if unfinished.startswith("--") and "=" in unfinished:  # The shell completes only what follows the sign.
+        flag, _, unfinished = unfinished.partition("=")
         words.append(flag)
     words = command_first(words)
     ctx = plugin.make_context(NAME, [], resilient_parsing=True)
-    if command := plugin.get_command(ctx, words[0]) if words else None:
+    command = plugin.get_command(ctx, words[0]) if words else None
+    if command:
         ctx = command.make_context(words[0], words[1:], ctx, resilient_parsing=True)
-    wanted = _parameter(ctx, words[-1] if words else "", begun)
-    if wanted is None:
-        found = {each.value: each.help or "" for each in ctx.command.shell_complete(ctx, begun)}
+    parameter = _parameter_being_typed(ctx, words[-1] if words else "", unfinished)
+    if parameter is None:
+        candidates = {item.value: item.help or "" for item in ctx.command.shell_complete(ctx, unfinished)}
     else:
-        found = dict.fromkeys(sorted(_values(wanted, ctx, begun)), "")
-    for value, meaning in found.items():
-        if value.startswith(begun) and value.isprintable():
+        candidates = dict.fromkeys(sorted(_values(parameter, ctx, unfinished)), "")
+    for value, meaning in candidates.items():
+        if value.startswith(unfinished) and value.isprintable():
             print(f"{value}\t{meaning}" if meaning else value)
-    print(_FILES if wanted and wanted.metavar in ("FILE", "DIR") else _NO_FILES)
+    print(_FILES if parameter and parameter.metavar in ("FILE", "DIR") else _NO_FILES)
 
 
-def _parameter(ctx: click.Context, last: str, begun: str) -> click.Parameter | None:
-    """The one whose value is being typed."""
-    for each in ctx.command.params:
-        if isinstance(each, click.Option) and last in each.opts and not each.is_flag:
-            return each
-    arguments = (each for each in ctx.command.params if isinstance(each, click.Argument))
-    unfilled = (each for each in arguments if not isinstance(ctx.params.get(each.name or ""), str))
-    return None if begun.startswith("-") else next(unfilled, None)
+def _parameter_being_typed(ctx: click.Context, last_word: str, unfinished: str) -> click.Parameter | None:
+    for parameter in ctx.command.params:
+        if isinstance(parameter, click.Option) and last_word in parameter.opts and not parameter.is_flag:
+            return parameter
+    if unfinished.startswith("-"):
+        return None
+    for parameter in ctx.command.params:
+        is_filled = isinstance(ctx.params.get(parameter.name or ""), str)
+        if isinstance(parameter, click.Argument) and not is_filled:
+            return parameter
+    return None
 
 
-def _values(wanted: click.Parameter, ctx: click.Context, begun: str) -> Iterable[str]:
+def _values(parameter: click.Parameter, ctx: click.Context, unfinished: str) -> Iterable[str]:
     """A cluster that cannot be asked gives none: an error would land in the middle of the user's line."""
     with ctx:
         namespace = options.namespace()
     try:
-        if wanted.name == "context":
+        if parameter.name == "context":
             return _contexts(ctx.params.get("kubeconfig"))
-        if wanted.name in _FROM_CLUSTER:
-            asking = _from_cluster(wanted.name, {"command": ctx.info_name, **ctx.params}, namespace, begun)
-            return asyncio.run(asyncio.wait_for(asking, _PATIENCE_SECONDS))
+        if parameter.name in _FROM_CLUSTER:
+            given = {"command": ctx.info_name, **ctx.params}
+            lookup = _from_cluster(parameter.name, given, namespace, unfinished)
+            return asyncio.run(asyncio.wait_for(lookup, _TIMEOUT_SECONDS))
     except (HardpointError, OSError):
         return ()
-    return [each.value for each in wanted.shell_complete(ctx, begun)]
+    return [item.value for item in parameter.shell_complete(ctx, unfinished)]
 
 
 def _contexts(kubeconfig: str | None) -> list[str]:
@@ -71,40 +76,49 @@ def _contexts(kubeconfig: str | None) -> list[str]:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
 
 
-async def _from_cluster(kind: str, given: Mapping[str, Any], namespace: str, begun: str) -> Iterable[str]:
-    from hardpoint.clients.kube import Client, url
+async def _from_cluster(
+    kind: str, given: Mapping[str, Any], namespace: str, unfinished: str
+) -> Iterable[str]:
+    from hardpoint.cli.cluster.agents import pods_in
+    from hardpoint.cli.cordon.cordoner import Cordoner
+    from hardpoint.clients.kube import Client
 
     async with Client.connect(given.get("kubeconfig"), given.get("context")) as client:
 
         async def names(path: str) -> list[str]:
-            return [each["metadata"]["name"] for each in await client.list_all(path)]
+            return [item["metadata"]["name"] for item in await client.list_all(path)]
 
         match kind:
             case "namespace":
                 return await names("/api/v1/namespaces")
             case "pod":
-                typed, slash, _ = begun.rpartition("/")
-                path = url("/api/v1/namespaces/{}/pods", typed or namespace or client.namespace)
-                return [typed + slash + each for each in await names(path)]
+                prefix, slash, _ = unfinished.rpartition("/")
+                pods = await names(pods_in(prefix or namespace or client.namespace))
+                return [prefix + slash + pod for pod in pods]
             case "resources":
-                found = await _resources(client)
-                return found if "/" in begun or not begun else found | {r.partition("/")[2] for r in found}
+                resources = await _resources(client)
+                if unfinished and "/" not in unfinished:
+                    resources |= {resource.partition("/")[2] for resource in resources}
+                return resources
             case "device":
-                from hardpoint.cordon import Cordoner
-
                 cordoner = Cordoner(client, given["node"].lower(), given.get("agent_port"), print, namespace)
-                return await cordoner.names(cordoned=given["command"] == "uncordon")
+                if given["command"] == "uncordon":
+                    return await cordoner.cordoned_names()
+                return await cordoner.device_names()
         return await names("/api/v1/nodes")
 
 
 async def _resources(client: "Client") -> set[str]:
     from hardpoint.api.model import DRA_DRIVER
-    from hardpoint.doctor.fleet import DRA, listed
-    from hardpoint.doctor.objects import dig, is_extended
+    from hardpoint.cli.cluster.fleet import DRA, list_if_allowed
+    from hardpoint.cli.cluster.objects import attribute, dig, is_extended
 
-    nodes = await client.list_all("/api/v1/nodes")
-    slices = await listed(client, f"{DRA}/resourceslices", [], fieldSelector=f"spec.driver={DRA_DRIVER}")
-    devices = (device for each in slices or () for device in each["spec"].get("devices") or ())
-    names = [name for each in nodes for name in dig(each, "status", "capacity") or ()]
-    names += (dig(each, "attributes", "resource", "string") or "" for each in devices)
+    names: set[str] = set()
+    for node in await client.list_all("/api/v1/nodes"):
+        names.update(dig(node, "status", "capacity") or ())
+    ours = f"spec.driver={DRA_DRIVER}"
+    for resource_slice in (
+        await list_if_allowed(client, f"{DRA}/resourceslices", [], fieldSelector=ours) or ()
+    ):
+        names.update(attribute(device, "resource") for device in resource_slice["spec"].get("devices") or ())
     return set(filter(is_extended, names))

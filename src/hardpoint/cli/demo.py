@@ -135,13 +135,13 @@ async def _ask_webhook(pod: dict[str, Any], directory: Path) -> Any:
     try:
         while webhook.returncode is None:
             connection = http.client.HTTPSConnection("localhost", port, timeout=30, context=trust)
-            with contextlib.closing(connection), contextlib.suppress(OSError):  # not listening yet
+            with contextlib.closing(connection), contextlib.suppress(OSError):  # It is not listening yet.
                 connection.request("POST", "/mutate--v1-pod", review, {"Content-Type": "application/json"})
                 return json.loads(base64.b64decode(json.load(connection.getresponse())["response"]["patch"]))
             await asyncio.sleep(0.02)
         raise HardpointError("the webhook did not start")
     finally:
         with contextlib.suppress(ProcessLookupError):
-            webhook.kill()  # a graceful stop would wait for requests that will not come
+            webhook.kill()  # A graceful stop would wait for requests that will not come.
         await webhook.wait()
         reservation.close()

@@ -1,11 +1,10 @@
 """`kubectl hardpoint`: the commands that work through the API server, as kubectl runs a plugin."""
 
 import copy
-import importlib
 
 import click
 
-from hardpoint.cli import execute, options
+from hardpoint.cli import execute, load_command, options
 
 NAME = "kubectl hardpoint"
 COMMANDS = ("status", "doctor", "suggest", "cordon", "uncordon")
@@ -23,12 +22,15 @@ def command_first(words: list[str]) -> list[str]:
     at = 0
     while at < len(words) and words[at].startswith(_KUBECTL_FLAGS):
         at += 2 if words[at] in _KUBECTL_FLAGS else 1
-    return [words[at], *words[:at], *words[at + 1 :]] if at < len(words) else words
+    if at >= len(words):
+        return words
+    return [words[at], *words[:at], *words[at + 1 :]]
 
 
 def _as_shown(parameter: click.Parameter) -> click.Parameter:
     """Help and completion leave out a node's flags, which still work."""
-    if isinstance(parameter := copy.copy(parameter), click.Option):
+    parameter = copy.copy(parameter)
+    if isinstance(parameter, click.Option):
         flag = parameter.opts[-1].removeprefix("--")
         parameter.hidden |= flag in _FOR_A_NODE
         parameter.help = _FOR_A_CLUSTER.get(flag, parameter.help)
@@ -42,8 +44,8 @@ class _Plugin(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = copy.copy(importlib.import_module(f"hardpoint.cli.{cmd_name}").command)
-        command.params = [_as_shown(each) for each in command.params]
+        command = copy.copy(load_command(cmd_name))
+        command.params = [_as_shown(parameter) for parameter in command.params]
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Flags that several commands share. Each is also HARDPOINT_<NAME> in the environment."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -10,7 +10,8 @@ from hardpoint._util.logs import LEVELS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-AS_PLUGIN = "hardpoint.kubectl"  # in click's `meta`
+# These are keys of click's `meta`.
+AS_PLUGIN = "hardpoint.kubectl"
 _NAMESPACE = "hardpoint.namespace"
 
 
@@ -55,36 +56,79 @@ def environment_name(flag: str) -> str:
     return "HARDPOINT_" + flag.upper().replace("-", "_")
 
 
-def flags(*names: str) -> Callable[[F], F]:
+def combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator that adds all of these parameters, in this order."""
+
     def decorate(command: F) -> F:
-        for name in reversed(names):
-            text, settings = _FLAGS[name]
-            command = click.option(f"--{name}", envvar=environment_name(name), help=text, **settings)(command)
+        for decorator in reversed(decorators):
+            command = decorator(command)
         return command
 
     return decorate
 
 
-def namespace_flag(command: F) -> F:
-    """`-n`. It is no argument of the command, which asks `namespace()`."""
+def flags(*names: str) -> Callable[[F], F]:
+    return combine(*map(_flag, names))
 
-    def keep(ctx: click.Context, _: click.Parameter, text: str | None) -> None:
-        name = ctx.meta[_NAMESPACE] = (text or "").strip().lower()
-        if name and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
-            raise click.BadParameter(f"{name[:80]!r} is no namespace's name")
 
-    text = "Whose pods to look at. Agents are looked for in it if your role cannot list all pods."
-    return click.option("-n", "--namespace", metavar="NS", expose_value=False, callback=keep, help=text)(
-        command
-    )
+def _flag(name: str) -> Callable[[F], F]:
+    text, settings = _FLAGS[name]
+    return click.option(f"--{name}", envvar=environment_name(name), help=text, **settings)
+
+
+def _keep_namespace(ctx: click.Context, _: click.Parameter, text: str | None) -> None:
+    name = (text or "").strip().lower()
+    if name and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        raise click.BadParameter(f"{name[:80]!r} is no namespace's name")
+    ctx.meta[_NAMESPACE] = name
+
+
+# This is no argument of the command, which asks `namespace()` for it.
+namespace_flag = click.option(
+    "-n",
+    "--namespace",
+    metavar="NS",
+    expose_value=False,
+    callback=_keep_namespace,
+    help="Whose pods to look at. Agents are looked for in it if your role cannot list all pods.",
+)
 
 
 def namespace() -> str:
     return str(click.get_current_context().meta.get(_NAMESPACE, ""))
 
 
+def is_kubectl_plugin() -> bool:
+    return AS_PLUGIN in click.get_current_context().meta
+
+
+def split_names(_: click.Context, __: click.Parameter, given: Sequence[str]) -> list[str]:
+    """The callback of a flag that can be repeated, or given names with commas between them."""
+    names = [name.strip() for value in given for name in value.split(",")]
+    if not all(names):
+        raise click.BadParameter("a name is empty")
+    return names
+
+
 def output(*formats: str) -> Callable[[F], F]:
-    """`-o`; the first format is the default."""
+    """`-o`, whose default is the first format."""
     return click.option(
         "-o", "--output", default=formats[0], show_default=True, help="Output format.", **_choice(*formats)
     )
+
+
+def scope_flags(command: F) -> F:
+    """The flags of `doctor`, `status` and `suggest`.
+
+    They include all that decides what the agent serves, so that in its pod these commands see what it sees.
+    """
+    add: Callable[[F], F] = combine(
+        output("text", "json"),
+        click.option("--cluster", is_flag=True, help="Look at every node. [default: if this is no node]"),
+        click.option("--context", metavar="NAME", help="Of the kubeconfig. Implies --cluster."),
+        namespace_flag,
+        flags("kubeconfig", "node-name", "config", "host-root", "plugin-directory", "kubelet-root"),
+        flags("state-dir", "nri-socket", "cdi-dir", "api", "domain", "scan-timeout", "observe"),
+        flags("startup-taint", "expect"),
+    )
+    return add(command)

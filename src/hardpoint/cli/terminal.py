@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
+import click
 import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from hardpoint._util.logs import printable
 
-_PIPE_WIDTH = 10_000  # so that grep sees whole rows
+_PIPE_WIDTH = 10_000  # With this, grep sees whole rows.
 
 
 def text(content: object, style: str = "") -> Text:
@@ -27,14 +28,18 @@ def print_line(content: object = "", style: str = "") -> None:
     console().print(text(content, style), soft_wrap=True)
 
 
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
+
+
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     """As kubectl does, it never folds a cell. rich's own table takes seconds for a fleet's rows."""
     out = console()
     colours = out.color_system and not out.no_color
-    lines = [
-        [text(header, "bold") for header in headers],
-        *([cell if isinstance(cell, Text) else text(cell) for cell in row] for row in rows),
-    ]
+    lines = [[text(header, "bold") for header in headers]]
+    for row in rows:
+        lines.append([cell if isinstance(cell, Text) else text(cell) for cell in row])
     widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
 
     def padded(cell: Text, width: int) -> str:
@@ -46,7 +51,7 @@ def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Non
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int | None], None]]:
-    """One for each kind of thing that is counted. They are drawn only on a terminal, and leave nothing."""
+    """Each kind of thing that is counted gets a bar. They are drawn only on a terminal, and leave nothing."""
     columns = "Reading {task.description}", BarColumn(), MofNCompleteColumn()
     out = Console(stderr=True)
     shown = out.is_interactive and out.file.isatty()
@@ -56,7 +61,7 @@ def progress_bars() -> Iterator[Callable[[str, int | None], None]]:
     def advance(what: str, total: int | None) -> None:
         if not shown:
             return
-        if not tasks:  # only now, or they would wipe out the prompt of a kubeconfig's login program
+        if not tasks:  # Drawn any sooner, they would wipe out the prompt of a kubeconfig's login program.
             drawing.enter_context(bars)
         if what not in tasks:
             tasks[what] = bars.add_task(what, total=total)

@@ -1,0 +1,1 @@
+"""What the commands read of a cluster: its objects, its agents, and who holds what."""

@@ -1,0 +1,87 @@
+"""`hardpoint cordon` and `hardpoint uncordon`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hardpoint._util.logs import printable
+from hardpoint.cli import options
+from hardpoint.inventory.cordons import MAX_REASON
+
+if TYPE_CHECKING:
+    from hardpoint.cli.cordon.cordoner import Cordoner
+
+_MAX_NAME = 1024
+
+
+class _Text(click.ParamType[str]):
+    """Text that can go in an annotation."""
+
+    name = "text"
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._shortest = shortest
+        self._longest = longest
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        text = value.strip()
+        if not self._shortest <= len(text) <= self._longest:
+            self.fail(f"write {self._shortest} to {self._longest} characters", param, ctx)
+        if text != text.encode(errors="replace").decode():
+            self.fail("it is not valid UTF-8", param, ctx)
+        return text
+
+
+_shared_flags = options.combine(
+    click.argument("node", type=_Text(1, _MAX_NAME)),
+    click.argument("device", type=_Text(1, _MAX_NAME)),
+    options.flags("kubeconfig"),
+    click.option("--context", metavar="NAME", help="Of the kubeconfig."),
+    options.namespace_flag,
+    click.option(
+        "--agent-port",
+        type=click.IntRange(1, 65535),
+        metavar="PORT",
+        help="Of an agent that runs on the node itself, not in a pod.",
+    ),
+)
+
+
+@click.command("cordon")
+@_shared_flags
+@click.option("--reason", metavar="TEXT", type=_Text(0, MAX_REASON), help="For `status` to show.")
+def command(device: str, reason: str | None, **flags: Any) -> None:
+    """Keep new pods off one device. Its holder keeps it.
+
+    DEVICE is an ID, a host path, a PCI address or an interface name.
+    """
+    asyncio.run(_run(lambda cordoner: cordoner.cordon(device, reason), **flags))
+
+
+@click.command("uncordon")
+@_shared_flags
+def uncordon(device: str, **flags: Any) -> None:
+    """Put a cordoned device back into service.
+
+    DEVICE is a name that it has now, or the one that it was cordoned by.
+    """
+    asyncio.run(_run(lambda cordoner: cordoner.uncordon(device), **flags))
+
+
+async def _run(
+    action: Callable[["Cordoner"], Awaitable[None]],
+    node: str,
+    kubeconfig: str | None,
+    context: str | None,
+    agent_port: int | None,
+) -> None:
+    from hardpoint.cli.cordon.cordoner import Cordoner
+    from hardpoint.clients.kube import Client
+
+    def say(line: str) -> None:
+        click.echo(printable(line))
+
+    async with Client.connect(kubeconfig, context) as client:
+        await action(Cordoner(client, node.lower(), agent_port, say, options.namespace()))

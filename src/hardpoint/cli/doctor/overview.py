@@ -1,0 +1,128 @@
+"""`hardpoint doctor` with no pod named: every check of this node, or of the whole cluster."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from hardpoint._util.errors import HardpointError
+from hardpoint.api.model import DRA_DRIVER, Finding
+from hardpoint.cli.cluster.fleet import DRA, Fleet, list_if_allowed
+from hardpoint.cli.cluster.objects import (
+    Object,
+    annotations_of,
+    asks_for_devices,
+    condition,
+    full_name,
+    namespace_of,
+)
+from hardpoint.cli.cluster.usage import Usage, in_cluster, offered
+from hardpoint.cli.doctor import agent_pods, local
+from hardpoint.cli.doctor.findings import access_gaps, across_nodes, failure, ok, warning
+from hardpoint.cli.doctor.node import check_agent, check_config, check_node, not_allocatable
+from hardpoint.cli.scope import Scope, report_here
+from hardpoint.clients.credentials import NoClusterError
+from hardpoint.clients.kube import ApiError, url
+from hardpoint.inventory import cordons
+from hardpoint.inventory.changes import abridged
+from hardpoint.webhook.diagnosis import TRIGGER, check_webhook
+
+
+async def check_everything(scope: Scope, listen: str) -> list[Finding]:
+    """`listen` is the address of this node's agent, if it is known."""
+    remedy = "Correct the config, and test it with `hardpoint check FILE`."
+    findings = [warning("config", text, remedy) for text in scope.config.warnings]
+    if not scope.on_node:
+        return findings + await _check_cluster(scope)
+    if listen:
+        try:
+            agent_report = await local.ask_agent(listen)
+        except HardpointError as error:
+            findings.append(warning("agent", str(error), "Start the agent, or correct --listen."))
+        else:
+            if agent_report.cleanup:
+                return [agent_pods.cleanup_warning(agent_report.cleanup)]
+            findings += check_config(agent_report)
+    return findings + await _check_this_node(scope)
+
+
+async def _check_this_node(scope: Scope) -> list[Finding]:
+    report = await report_here(scope.config)
+    findings = await local.check_registration(report, scope.options)
+    report = replace(report, unready=[finding.cause for finding in findings if finding.level == "failure"])
+    findings += local.check_audit_log(report, scope.options.host_root)
+    node = slices = None
+    try:
+        async with scope.connect() as client:
+            node = await client.get(url("/api/v1/nodes/{}", scope.node_name))
+            ours = f"spec.driver={DRA_DRIVER},spec.nodeName={scope.node_name}"
+            slices = await list_if_allowed(client, f"{DRA}/resourceslices", [], fieldSelector=ours)
+            if TRIGGER in report.capacity:
+                findings.append(await check_webhook(client, client.namespace))
+    except NoClusterError:
+        remedy = "Pass --kubeconfig FILE, or run this in the agent's pod."
+        findings.append(warning("Node", "not checked, nor is the webhook: there is no kubeconfig", remedy))
+    except ApiError as error:
+        findings.append(_explain_unread_node(error, name_was_given=bool(scope.options.node_name)))
+    return [*check_node(report, node, slices), *findings]
+
+
+def _explain_unread_node(error: ApiError, name_was_given: bool) -> Finding:
+    not_found = error.status == 404
+    level = warning if not_found and not name_was_given else failure
+    remedy = "Check --node-name." if not_found else "Check the credentials and the network."
+    return level("Node", f"cannot be read: {error}", f"{remedy} Device plugins work without it.")
+
+
+async def _check_cluster(scope: Scope) -> list[Finding]:
+    async with scope.connect() as client:
+        fleet = await scope.read_fleet(client)
+        usage = in_cluster(fleet)
+        findings = list(agent_pods.check_installed(fleet))
+        findings += across_nodes({node: check_fleet_node(node, fleet, usage[node]) for node in fleet.nodes})
+        if TRIGGER in offered(usage):
+            findings.append(await check_webhook(client, client.namespace))
+    findings += _check_pending(fleet, scope.namespace)
+    return findings + access_gaps(fleet.gaps)
+
+
+def check_fleet_node(node: str, fleet: Fleet, resources: Mapping[str, Usage]) -> Iterator[Finding]:
+    yield from agent_pods.check_agent_pods(fleet, node)
+    if agent_pods.runs_cleanup(fleet, node):
+        return
+    report = fleet.reports.get(node)
+    if report is None:
+        yield from _check_without_report(fleet.nodes[node], resources)
+        return
+    slices_unread = any("resourceslices" in gap for gap in fleet.gaps)
+    yield from check_node(report, fleet.nodes[node], None if slices_unread else fleet.slices_by_node[node])
+    yield from check_agent(report)
+
+
+def _check_without_report(node: Object, resources: Mapping[str, Usage]) -> Iterator[Finding]:
+    cordoned = cordons.parse(annotations_of(node)).cordons.values()
+    for name, usage in resources.items():
+        if usage.api == "node" or not usage.total:
+            continue
+        if not usage.unhealthy:
+            yield ok(name, f"{usage.total} allocatable")
+        elif cordoned:
+            names = abridged([f"{cordon.device} ({cordon.message})" for cordon in cordoned])
+            cause = (
+                f"{usage.unhealthy} of {usage.total} are not allocatable, and the node has cordons: {names}"
+            )
+            yield warning(name, cause, not_allocatable(usage).remedy)
+        else:
+            yield not_allocatable(usage)
+
+
+def _check_pending(fleet: Fleet, namespace: str) -> Iterator[Finding]:
+    waiting = [
+        full_name(pod)
+        for pod in fleet.pods or ()
+        if namespace in ("", namespace_of(pod))
+        and condition(pod, "PodScheduled").get("reason") == "Unschedulable"
+        and asks_for_devices(pod)
+    ]
+    if waiting:
+        cause = f"asking for devices and Pending: {abridged(waiting)}"
+        yield warning("pods", cause, f"Run `hardpoint doctor --pod {waiting[0]}`.")

@@ -1,1 +1,0 @@
-"""`hardpoint doctor` and `hardpoint status`. Facts are gathered first; what they mean is pure functions."""

@@ -22,7 +22,7 @@ from hardpoint._util.shapes import Json
 from hardpoint.api.provider import Provider
 from hardpoint.config import DEVICES, MAX_ENTRIES, Options
 from hardpoint.config.binding import BOOLEANS, annotated, field_keys, is_struct, item_type, members
-from hardpoint.config.forms import LONG, short_forms
+from hardpoint.config.sections import LONG, short_forms
 from hardpoint.providers import BUILT_IN
 from tools.patterns import any_case, any_spelling, numerals, stripped
 

@@ -12,7 +12,7 @@ from jsonschema import Draft7Validator
 from hardpoint._util.errors import ConfigError
 from hardpoint.config import Options, Source
 from hardpoint.config.binding import field_keys, is_struct, item_type, members
-from hardpoint.config.forms import short_forms
+from hardpoint.config.sections import short_forms
 from hardpoint.providers import installed
 from tests.fuzz.support import fuzz
 from tools.patterns import numerals

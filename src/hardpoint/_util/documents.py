@@ -18,7 +18,7 @@ MAX_VALUES = 500_000  # with aliases expanded
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _JSON_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s,:"\[\]{}]++', re.DOTALL)
 # What pasting leaves in a file. The parser's own words for these do not name them.
-_SLIPS = {
+_PASTING_MISTAKES = {
     r"^\s*```": "a Markdown fence: remove it",
     r"[\u00a0\u2007\u202f\u3000]": "a non-breaking or wide space: type an ordinary one",
     r"(^|\s)(//|/\*)": "a comment of a kind that neither format has: start it with #",
@@ -45,7 +45,7 @@ def yaml_errors(source: str, content: bytes = b"") -> Iterator[None]:
         if "nesting depth" in problem:  # libyaml looks ahead, and meets its own limit first
             raise ConfigError(f"{source}, line {number}: {_TOO_DEEP}") from error
         usual = "check brackets, quotes and indentation, which takes spaces and no tabs"
-        remedy = next(_slips(content, number), usual)
+        remedy = _pasting_mistake(content, number) or usual
         raise ConfigError(
             f"{source}, line {number}: not valid YAML or JSON ({problem:.200}); {remedy}"
         ) from error
@@ -53,12 +53,16 @@ def yaml_errors(source: str, content: bytes = b"") -> Iterator[None]:
         raise ConfigError(f"{source}: not text ({str(error).splitlines()[0]}); save it as UTF-8") from error
 
 
-def _slips(content: bytes, number: int) -> Iterator[str]:
-    """The parser often stumbles only a line or two later."""
-    lines = itertools.islice(enumerate(io.BytesIO(content), 1), max(number - 3, 0), number)
-    for at, line in reversed(list(lines)):
+def _pasting_mistake(content: bytes, failed_line: int) -> str:
+    """Looks at the two lines before as well, since the parser often stumbles only later."""
+    numbered = enumerate(io.BytesIO(content), 1)
+    nearby = list(itertools.islice(numbered, max(failed_line - 3, 0), failed_line))
+    for number, line in reversed(nearby):
         text = line.decode("utf-8-sig", errors="replace")
-        yield from (f"line {at} has {words}" for slip, words in _SLIPS.items() if re.search(slip, text))
+        for pattern, words in _PASTING_MISTAKES.items():
+            if re.search(pattern, text):
+                return f"line {number} has {words}"
+    return ""
 
 
 def check_json_limits(text: str, source: str) -> None:
@@ -74,37 +78,54 @@ class _Collection:
     levels: int = 0  # of the deepest thing in it so far
 
 
+class _Tally:
+    """The size and depth of a YAML stream so far, with each use of an alias counted as what it stands for."""
+
+    def __init__(self, max_values: int) -> None:
+        self._max_values = max_values
+        self._values = 0
+        self._anchored: dict[str | None, tuple[int, int]] = {}  # each anchor's values and levels
+        self._open: list[_Collection] = []
+
+    def add(self, event: yaml.Event) -> str:
+        """Gives the problem, if this event passes a limit."""
+        levels = self._count(event)
+        if self._open:
+            self._open[-1].levels = max(self._open[-1].levels, levels)
+        if len(self._open) + levels > MAX_DEPTH:
+            return _TOO_DEEP
+        if self._values > self._max_values:
+            return f"more than the limit of {self._max_values:,} values, counting each use of an alias"
+        if isinstance(event, yaml.AliasEvent) and any(outer.anchor == event.anchor for outer in self._open):
+            return f"the alias *{event.anchor} contains itself"
+        return ""
+
+    def _count(self, event: yaml.Event) -> int:
+        """Gives the levels of the value that this event completes."""
+        values, levels = 0, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            self._open.append(_Collection(event.anchor, self._values))
+            values = 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            closed = self._open.pop()
+            levels = closed.levels + 1
+            self._anchored[closed.anchor] = self._values - closed.values_before, levels
+        elif isinstance(event, yaml.ScalarEvent):
+            # Long text counts as many values, or aliases to it would multiply it unnoticed.
+            values = 1 + len(event.value) // 100
+            self._anchored[event.anchor] = values, 0
+        elif isinstance(event, yaml.AliasEvent):
+            values, levels = self._anchored.get(event.anchor, (1, 0))
+        self._values += values
+        return levels
+
+
 def check_limits(content: bytes, source: str, max_values: int = MAX_VALUES) -> None:
     """Refuse deep nesting and alias bombs from the event stream, before anything is built."""
-    values = 0
-    anchored: dict[str | None, tuple[int, int]] = {}  # values, and levels
-    open_collections: list[_Collection] = []
+    tally = _Tally(max_values)
     with yaml_errors(source, content):
         for event in yaml.parse(content, yaml.CSafeLoader):
-            problem, levels = "", 0
-            if isinstance(event, yaml.CollectionStartEvent):
-                open_collections.append(_Collection(event.anchor, values))
-                values += 1
-            elif isinstance(event, yaml.CollectionEndEvent):
-                closed = open_collections.pop()
-                levels = closed.levels + 1
-                anchored[closed.anchor] = values - closed.values_before, levels
-            elif isinstance(event, yaml.ScalarEvent):
-                # Long text counts as many values, or aliases to it would multiply it unnoticed.
-                size = 1 + len(event.value) // 100
-                anchored[event.anchor] = size, 0
-                values += size
-            elif isinstance(event, yaml.AliasEvent):
-                size, levels = anchored.get(event.anchor, (1, 0))
-                values += size
-                if any(each.anchor == event.anchor for each in open_collections):
-                    problem = f"the alias *{event.anchor} contains itself"
-            if open_collections:
-                open_collections[-1].levels = max(open_collections[-1].levels, levels)
-            if len(open_collections) + levels > MAX_DEPTH:
-                problem = _TOO_DEEP
-            elif values > max_values:
-                problem = f"more than the limit of {max_values:,} values, counting each use of an alias"
+            problem = tally.add(event)
             if problem:
                 line = event.start_mark.line + 1 if event.start_mark else 1
                 raise ConfigError(f"{source}, line {line}: {problem}")

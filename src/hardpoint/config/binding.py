@@ -13,11 +13,19 @@ import msgspec
 
 from hardpoint._util.errors import ConfigError
 from hardpoint._util.shapes import Json
-from hardpoint.config.text import Retyped
+from hardpoint.config.text import Retyped, Section
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_META_FACTS = ("ge", "gt", "le", "lt", "min_length", "max_length", "description", "examples")
+_PLAIN_WORDS = {
+    "Expected": "write",
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`str`": "text",
+    "`object`": "'key: value' lines",
+}
 _fields = functools.cache(msgspec.structs.fields)
 
 
@@ -42,26 +50,33 @@ class Entry(NamedTuple):
         if not isinstance(self.value, Mapping):
             raise self.error(f"expected 'key: value' lines, not {_describe(self.value)}")
         entries: dict[str, Entry] = {}
-        for key, entry in self.pairs():
-            if fold(key) in entries:
-                raise entry.error(f"already set as {entries[fold(key)].path}; remove one")
+        for written, entry in self.pairs():
+            key = fold(written)
+            if key in entries:
+                raise entry.error(f"already set as {entries[key].path}; remove one")
             if entry.value is not None:
-                entries[fold(key)] = entry
+                entries[key] = entry
         return entries
 
     def pairs(self) -> Iterator[tuple[str, "Entry"]]:
         """A mapping's keys and entries, as written."""
         for key, value in self.value.items():
-            place = getattr(self.value, "places", {}).get(key, self.place)
+            place = _places(self.value).get(key, self.place)
             yield key, Entry(value, place, f"{self.path}.{key}".removeprefix("."))
 
     def items(self) -> list["Entry"]:
         if not isinstance(self.value, list | tuple):
             raise self.error(f"expected a list, not {_describe(self.value)}; start each item with '- '")
-        return [
-            Entry(item, next(iter(getattr(item, "places", {}).values()), self.place), f"{self.path}[{index}]")
-            for index, item in enumerate(self.value)
-        ]
+        entries = []
+        for index, item in enumerate(self.value):
+            # A mapping is on the line of its first key.
+            place = next(iter(_places(item).values()), self.place)
+            entries.append(Entry(item, place, f"{self.path}[{index}]"))
+        return entries
+
+
+def _places(value: object) -> Mapping[str, str]:
+    return value.places if isinstance(value, Section) else {}
 
 
 class UnknownKey(str):
@@ -89,7 +104,8 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     import difflib
 
     names = {fold(name): name for name in known}
-    if close := difflib.get_close_matches(key[:64], names, n=1, cutoff=0.7):
+    close = difflib.get_close_matches(key[:64], names, n=1, cutoff=0.7)
+    if close:
         return f"unknown key; did you mean {names[close[0]]}?"
     return f"unknown key; the keys here are {', '.join(names.values())}"
 
@@ -120,32 +136,37 @@ def blaming(whole: Entry, entries: Mapping[str, Entry]) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         key, _, problem = str(error).partition(": ")
-        raise (
-            entries[fold(key)].error(problem) if fold(key) in entries else whole.error(str(error))
-        ) from error
+        if fold(key) in entries:
+            raise entries[fold(key)].error(problem) from error
+        raise whole.error(str(error)) from error
 
 
 def members(wanted: Any) -> list[Any]:
-    """Of a union, without None. Any other type is its own only member."""
-    union = typing.get_origin(wanted) in (typing.Union, types.UnionType)
-    return [each for each in typing.get_args(wanted) if each is not types.NoneType] if union else [wanted]
+    """The members of a union, without None. Any other type is its own only member."""
+    if typing.get_origin(wanted) not in (typing.Union, types.UnionType):
+        return [wanted]
+    return [member for member in typing.get_args(wanted) if member is not types.NoneType]
 
 
 def item_type(wanted: Any) -> Any:
-    """None if it is no list."""
+    """The type of a list's items. None if `wanted` is no list."""
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
-    listed = origin in (list, collections.abc.Sequence) or (origin is tuple and arguments[-1:] == (...,))
-    return arguments[0] if listed and arguments else None
+    is_open_tuple = origin is tuple and arguments[-1:] == (...,)
+    if arguments and (origin in (list, collections.abc.Sequence) or is_open_tuple):
+        return arguments[0]
+    return None
 
 
 def annotated(wanted: Any) -> tuple[Any, dict[str, Any]]:
     """The bare type, and what its annotations set, such as `le` or a shape's `pattern`."""
-    base, *notes = typing.get_args(wanted) if typing.get_origin(wanted) is Annotated else (wanted,)
+    if typing.get_origin(wanted) is not Annotated:
+        return wanted, {}
+    base, *notes = typing.get_args(wanted)
     facts: dict[str, Any] = {}
-    for meta in (each for each in notes if isinstance(each, msgspec.Meta)):
-        names = ("ge", "gt", "le", "lt", "min_length", "max_length", "description", "examples")
-        facts |= {name: value for name in names if (value := getattr(meta, name)) is not None}
-        facts |= meta.extra or {}
+    for note in notes:
+        if isinstance(note, msgspec.Meta):
+            facts |= {name: getattr(note, name) for name in _META_FACTS if getattr(note, name) is not None}
+            facts |= note.extra or {}
     return base, facts
 
 
@@ -154,9 +175,10 @@ def is_struct(wanted: Any) -> bool:
 
 
 def _convert(wanted: Any, entry: Entry, warnings: list[str]) -> Any:
-    if len(choices := members(wanted)) > 1:
+    choices = members(wanted)
+    if len(choices) > 1:
         return _convert_union(wanted, choices, entry, warnings)
-    wanted, value = choices[0], entry.value
+    wanted = choices[0]
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
     if item_type(wanted):
         items = [_convert(arguments[0], item, warnings) for item in entry.items()]
@@ -165,37 +187,46 @@ def _convert(wanted: Any, entry: Entry, warnings: list[str]) -> Any:
         return bind(wanted, entry, entry.keys(), warnings)
     if wanted == Json:
         entry.keys()  # refuses anything but a mapping
-        return _as_json(value)
-    if origin in (dict, collections.abc.Mapping) and isinstance(value, Mapping) and arguments:
-        for _, each in entry.pairs():  # so that an error names the key
-            if isinstance(each.value, Retyped):
-                _convert(arguments[1], each, warnings)
-            _decode(arguments[1], each)
+        return _as_json(entry.value)
     if origin is Literal:
         return _choose({str(choice).lower(): choice for choice in arguments}, entry)
     if wanted is bool:
         return _choose(BOOLEANS, entry, "true or false")
-    if isinstance(value, Retyped) and annotated(wanted)[1].get("quoted"):
-        raise entry.error(f"Helm does not take {value.typed} for text; put it in quotes")
-    if isinstance(value, Retyped) and value != value.typed:
-        warnings.append(f"{entry.where}: Helm turns {value.typed} into {value}; put it in quotes")
+    if origin in (dict, collections.abc.Mapping) and arguments and isinstance(entry.value, Mapping):
+        # Each value is tried by itself first, so that an error names its key.
+        for _, value in entry.pairs():
+            _check_quotes(arguments[1], value, warnings)
+            _decode(arguments[1], value)
+    _check_quotes(wanted, entry, warnings)
     return _decode(wanted, entry)
 
 
+def _check_quotes(wanted: Any, entry: Entry, warnings: list[str]) -> None:
+    value = entry.value
+    if not isinstance(value, Retyped):
+        return
+    _, facts = annotated(wanted)
+    if facts.get("quoted"):
+        raise entry.error(f"Helm does not take {value.typed} for text; put it in quotes")
+    if value != value.typed:
+        warnings.append(f"{entry.where}: Helm turns {value.typed} into {value}; put it in quotes")
+
+
 def _convert_union(wanted: Any, choices: Sequence[Any], entry: Entry, warnings: list[str]) -> Any:
-    listed = isinstance(entry.value, list | tuple)
-    # msgspec's own choice comes first, as of a tagged struct. TypeError: it cannot tell the members apart.
-    with contextlib.suppress(ConfigError, TypeError):
-        if not listed:
+    is_list = isinstance(entry.value, list | tuple)
+    if not is_list:
+        # msgspec chooses first, as between tagged structs. It raises TypeError if it cannot tell them apart.
+        with contextlib.suppress(ConfigError, TypeError):
             return _decode(wanted, entry)
-    remedies = []
-    for choice in [each for each in choices if bool(item_type(each)) == listed] or choices:
+    likely = [choice for choice in choices if bool(item_type(choice)) == is_list]
+    errors = []
+    for choice in likely or choices:
         try:
             return _convert(choice, entry, warnings)
         except ConfigError as error:
-            remedies.append(str(error))
-    others = (each.partition(" will not do; write ")[2] for each in remedies[1:])
-    raise ConfigError(", or ".join([remedies[0], *filter(None, others)]))
+            errors.append(str(error))
+    other_remedies = [error.partition(" will not do; write ")[2] for error in errors[1:]]
+    raise ConfigError(", or ".join([errors[0], *filter(None, other_remedies)]))
 
 
 def _decode(wanted: Any, entry: Entry) -> Any:
@@ -205,35 +236,41 @@ def _decode(wanted: Any, entry: Entry) -> Any:
     except UnicodeEncodeError as error:
         raise entry.error(f"{_describe(value)} is not UTF-8 text") from error
     except msgspec.ValidationError as error:
-        expected = str(error).split(", got")[0].replace("`int`", "a whole number").replace("`str`", "text")
-        expected = expected.replace("`float`", "a number").replace("Expected", "write")
-        expected = expected.replace("`object`", "'key: value' lines")
-        if examples := annotated(wanted)[1].get("examples"):
-            expected += f" such as {examples[0]}"
-        raise entry.error(f"{_describe(value)} will not do; {expected}") from error
+        raise entry.error(f"{_describe(value)} will not do; {_remedy(wanted, error)}") from error
 
 
-def _as_json(value: Any, bare: bool = False) -> Any:
+def _remedy(wanted: Any, error: msgspec.ValidationError) -> str:
+    remedy = str(error).split(", got")[0]
+    for jargon, words in _PLAIN_WORDS.items():
+        remedy = remedy.replace(jargon, words)
+    _, facts = annotated(wanted)
+    if facts.get("examples"):
+        remedy += f" such as {facts['examples'][0]}"
+    return remedy
+
+
+def _as_json(value: Any, is_bare: bool = False) -> Any:
     """No field says what each scalar is, so its quotes do."""
     if isinstance(value, Mapping):
-        return {key: _as_json(each, key in getattr(value, "bare", ())) for key, each in value.items()}
+        bare = value.bare if isinstance(value, Section) else set()
+        return {key: _as_json(inner, key in bare) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_as_json(each) for each in value]
-    if bare and re.fullmatch(r"true|false|0|-?[1-9][0-9]{0,17}", str(value).lower()):
+        return [_as_json(item) for item in value]
+    if is_bare and re.fullmatch(r"true|false|0|-?[1-9][0-9]{0,17}", str(value).lower()):
         return msgspec.json.decode(value.lower())
     return value
 
 
 def _choose(choices: Mapping[str, Any], entry: Entry, hint: str = "") -> Any:
-    try:
-        return choices[str(entry.value).strip().lower()]
-    except KeyError:
-        raise entry.error(
-            f"{_describe(entry.value)} will not do; write {hint or ' or '.join(choices)}"
-        ) from None
+    word = str(entry.value).strip().lower()
+    if word not in choices:
+        raise entry.error(f"{_describe(entry.value)} will not do; write {hint or ' or '.join(choices)}")
+    return choices[word]
 
 
 def _describe(value: object) -> str:
-    if isinstance(value, Mapping | list | tuple):
-        return "a mapping" if isinstance(value, Mapping) else "a list"
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
     return "nothing" if value is None else repr(value)[:60]

@@ -1,7 +1,6 @@
 """The SR-IOV network device plugin's config.json, as `pci` entries that choose the same functions."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -59,7 +58,8 @@ def _translate(content: bytes, name: str, prefix: str, warnings: list[str]) -> l
     if not (isinstance(whole.value, dict) and "resourcelist" in map(fold, whole.value)):
         raise whole.error("resourceList is missing; give the config.json that is inside the ConfigMap")
     resources = whole.keys().get("resourcelist")
-    entries = [_entry(each, prefix, warnings) for each in (resources.items() if resources else ())]
+    items = resources.items() if resources else []
+    entries = [_entry(resource, prefix, warnings) for resource in items]
     if not entries:
         warnings.append(f"{name}: lists no resource, so nothing is served")
     return entries
@@ -75,39 +75,47 @@ def _entry(resource: Entry, prefix: str, warnings: list[str]) -> dict[str, Any]:
         raise keys["deviceType"].error(f"auxNetDevice is not supported; {_KEEP}")
     selectors = keys["selectors"]
     listed = selectors.items() if isinstance(selectors.value, list) else [selectors]
+    is_accelerator = kind.lower() == "accelerator"
+    domain = _text(keys.get("resourcePrefix")) or prefix
     return {
-        "name": f"{_text(keys.get('resourcePrefix')) or prefix}/{_text(keys['resourceName'])}",
+        "name": f"{domain}/{_text(keys['resourceName'])}",
         "deviceType": kind,
-        "selectors": [_selector(each, kind.lower() == "accelerator", warnings) for each in listed],
+        "selectors": [_selector(selector, is_accelerator, warnings) for selector in listed],
         **{key: keys[key].value for key in ("excludeTopology", "additionalInfo") if key in keys},
     }
 
 
-def _selector(selector: Entry, accelerator: bool, warnings: list[str]) -> dict[str, Any]:
-    keys = _known(selector, (*(_ACCELERATOR_KEYS if accelerator else _NETWORK_KEYS), *_UNSUPPORTED), warnings)
-    for key in _UNSUPPORTED:
-        if (entry := keys.pop(key, None)) and entry.value:
+def _selector(selector: Entry, is_accelerator: bool, warnings: list[str]) -> dict[str, Any]:
+    supported = _ACCELERATOR_KEYS if is_accelerator else _NETWORK_KEYS
+    values = {}
+    for key, entry in _known(selector, (*supported, *_UNSUPPORTED), warnings).items():
+        if not entry.value:
+            continue
+        if key in _UNSUPPORTED:
             raise entry.error(f"{key} is not supported, and to ignore it would match more functions; {_KEEP}")
-    values = {key: entry.value for key, entry in keys.items() if entry.value}
-    for key in values.keys() & {"pfNames", "rootDevices"}:
-        values[key] = list(_first_of_each(keys[key], warnings))
-    # hardpoint's own accelerators include co-processors.
-    return values | {"classes": ["12"]} if accelerator and values else values
+        names_parents = key in ("pfNames", "rootDevices")
+        values[key] = _one_item_per_parent(entry, warnings) if names_parents else entry.value
+    if is_accelerator and values:
+        # Without this, hardpoint's accelerators would include co-processors.
+        values["classes"] = ["12"]
+    return values
 
 
-def _first_of_each(parents: Entry, warnings: list[str]) -> Iterator[str]:
-    seen = set()
+def _one_item_per_parent(parents: Entry, warnings: list[str]) -> list[str]:
+    by_parent: dict[str, str] = {}
     for item in parents.items():
-        if (parent := _text(item).partition("#")[0].lower()) in seen:
+        parent = _text(item).partition("#")[0].lower()
+        if parent in by_parent:
             warnings.append(f"{item.where}: ignored, as by the replaced program: write one item to a parent")
         else:
-            seen.add(parent)
-            yield _text(item)
+            by_parent[parent] = _text(item)
+    return list(by_parent.values())
 
 
 def _known(mapping: Entry, names: tuple[str, ...], warnings: list[str]) -> dict[str, Entry]:
     """By the usual spelling. Go reads a key in any letter case, and passes over those it does not know."""
-    spellings, found = {fold(name): name for name in names}, {}
+    spellings = {fold(name): name for name in names}
+    found = {}
     for key, entry in mapping.keys().items():
         if key in spellings:
             found[spellings[key]] = entry

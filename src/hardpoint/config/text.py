@@ -4,9 +4,12 @@ So `vendor: 0403` is not octal, `version: 201811` is not a number, and `count: "
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hardpoint._util.errors import ConfigError
+
+if TYPE_CHECKING:
+    import yaml
 
 MAX_VALUES = 50_000  # so that no reload can take the agent past its memory limit
 
@@ -18,6 +21,14 @@ class Section(dict[str, Any]):
         super().__init__()
         self.places: dict[str, str] = {}
         self.bare: set[str] = set()  # the keys whose values have no quotes
+
+    def inherit(self, base: "Section") -> None:
+        """Take the keys of `base` that this lacks, as YAML's '<<' does."""
+        for name in base.keys() - self.keys():
+            self[name] = base[name]
+            self.places[name] = base.places[name]
+            if name in base.bare:
+                self.bare.add(name)
 
 
 class Retyped(str):
@@ -32,46 +43,70 @@ class Retyped(str):
 
 
 def parse(content: bytes, source: str, unquoted: Callable[[str], str] = str) -> Any:
-    """Sections, lists, strings and None. Text with no quotes goes through `unquoted`."""
-    import yaml  # a node without a config file never pays for it
+    """Gives Sections, lists, strings and None. Text with no quotes goes through `unquoted`."""
+    # A node without a config file never pays for these imports.
+    import yaml
 
     from hardpoint._util.documents import check_limits, yaml_errors
 
-    def text(node: yaml.ScalarNode) -> str:
-        return str(node.value) if node.style else unquoted(node.value)
-
-    def plain(node: yaml.Node) -> Any:
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else text(node)
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        section = Section()
-        inherited: list[Any] = []
-        for key, value in node.value:
-            place = f"{source}, line {key.start_mark.line + 1}"
-            if not isinstance(key, yaml.ScalarNode):
-                raise ConfigError(f"{place}: a key must be plain text; is this a template not yet filled in?")
-            if key.tag.endswith(":merge"):
-                bases = plain(value)
-                inherited += bases if isinstance(bases, list) else [bases]
-                if not all(isinstance(base, Section) for base in inherited):
-                    raise ConfigError(f"{place}: '<<' takes a mapping or a list of them")
-            elif (name := str(text(key))) in section:
-                raise ConfigError(f"{place}: {key.value!r} is set twice; remove one")
-            else:
-                section[name], section.places[name] = plain(value), place
-                if isinstance(value, yaml.ScalarNode) and not value.style:
-                    section.bare.add(name)
-        for base in inherited:
-            for name in base.keys() - section.keys():
-                section[name], section.places[name] = base[name], base.places[name]
-                section.bare |= base.bare & {name}
-        return section
-
     check_limits(content, source, MAX_VALUES)
+    builder = _Builder(source, unquoted)
     with yaml_errors(source):
-        documents = [plain(node) for node in yaml.compose_all(content, yaml.CSafeLoader)]
+        documents = [builder.value(node) for node in yaml.compose_all(content, yaml.CSafeLoader)]
     filled = [document for document in documents if document is not None]
     if len(filled) > 1:
         raise ConfigError(f"{source}: holds {len(filled)} YAML documents; remove the '---' between them")
     return filled[0] if filled else None
+
+
+class _Builder:
+    def __init__(self, source: str, unquoted: Callable[[str], str]) -> None:
+        self._source = source
+        self._unquoted = unquoted
+
+    def value(self, node: "yaml.Node") -> Any:
+        if _kind(node) == "scalar":
+            return None if node.tag.endswith(":null") else self._text(node)
+        if _kind(node) == "sequence":
+            return [self.value(item) for item in node.value]
+        return self._section(node)
+
+    def _text(self, node: "yaml.Node") -> str:
+        return self._unquoted(node.value) if _is_bare(node) else str(node.value)
+
+    def _section(self, node: "yaml.Node") -> Section:
+        section = Section()
+        bases: list[Section] = []
+        for key, value in node.value:
+            place = f"{self._source}, line {key.start_mark.line + 1}"
+            if _kind(key) != "scalar":
+                raise ConfigError(f"{place}: a key must be plain text; is this a template not yet filled in?")
+            if key.tag.endswith(":merge"):
+                bases += self._bases(value, place)
+                continue
+            name = str(self._text(key))
+            if name in section:
+                raise ConfigError(f"{place}: {key.value!r} is set twice; remove one")
+            section[name] = self.value(value)
+            section.places[name] = place
+            if _is_bare(value):
+                section.bare.add(name)
+        for base in bases:
+            section.inherit(base)
+        return section
+
+    def _bases(self, node: "yaml.Node", place: str) -> list[Section]:
+        merged = self.value(node)
+        bases = merged if isinstance(merged, list) else [merged]
+        if not all(isinstance(base, Section) for base in bases):
+            raise ConfigError(f"{place}: '<<' takes a mapping or a list of them")
+        return bases
+
+
+def _kind(node: Any) -> str:
+    """One of "scalar", "sequence" and "mapping"."""
+    return str(node.id)
+
+
+def _is_bare(node: Any) -> bool:
+    return _kind(node) == "scalar" and not node.style

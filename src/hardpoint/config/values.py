@@ -1,6 +1,7 @@
 """The chart's values file: the config and the variables that Helm gives each pool's agent."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -59,22 +60,23 @@ def load_pools(source: Source, content: bytes) -> dict[str, Config] | None:
     written = parse(content, name)
     if not isinstance(written, Mapping):
         return None
-    sections = source.registry([]).keys()
-    ours = {*map(fold, sections), *field_keys(Options), "device"}
-    strays = [key for key in written if fold(key) in ours]
-    # A config may have stray keys too, and then they are only warned of.
-    chart = {
-        key
-        for key in written.keys() & _KEYS - set(sections)
-        if not strays or isinstance(written[key], Mapping)
-    }
-    if not (chart or _FILE_NAME.fullmatch(os.path.basename(name))):
-        return None
-    values = _children(Entry(parse(content, name, _as_helm_passes_on), name))
+    sections = set(source.registry([]))
+    config_keys = {*map(fold, sections), *field_keys(Options), "device"}
+    strays = [key for key in written if fold(key) in config_keys]
+    chart_keys = written.keys() & _KEYS - sections
     if strays:
-        raise values[strays[0]].error("this is a key of the agent's config; indent it under config")
-    if unknown := next((key for key in values if key not in _KEYS), None):
-        raise values[unknown].error(unknown_key(fold(unknown), sorted(_KEYS)))
+        # Beside a config's own keys, a word such as `image: a` is only an unknown key of that config.
+        chart_keys = {key for key in chart_keys if isinstance(written[key], Mapping)}
+    if not (chart_keys or _FILE_NAME.fullmatch(os.path.basename(name))):
+        return None
+
+    values = _children(Entry(parse(content, name, _as_helm_passes_on), name))
+    for key, entry in values.items():
+        if key in strays:
+            raise entry.error("this is a key of the agent's config; indent it under config")
+    for key, entry in values.items():
+        if key not in _KEYS:
+            raise entry.error(unknown_key(fold(key), sorted(_KEYS)))
     configs = {}
     for pool, settings in _pools(values).items():
         try:
@@ -85,21 +87,22 @@ def load_pools(source: Source, content: bytes) -> dict[str, Config] | None:
 
 
 def _pools(values: Mapping[str, Entry]) -> dict[str, dict[str, Entry]]:
+    """The settings of each enabled pool, over those of `agent`, which is also the pool `default`."""
     agent = _children(values.get("agent"))
-    inherited = {key: each for key, each in agent.items() if key != "enabled"}
-    inherited |= {"config": values["config"]} if "config" in values else {}
-    written = {"default": agent} | {
-        name: _children(each) for name, each in _children(values.get("pools")).items()
-    }
+    inherited = {key: entry for key, entry in agent.items() if key != "enabled"}
+    if "config" in values:
+        inherited["config"] = values["config"]
+    written = {"default": agent}
+    for name, pool in _children(values.get("pools")).items():
+        written[name] = _children(pool)
+
     pools = {}
     for name, own in written.items():
-        if "enabled" not in own or own["enabled"].value != "false":
-            pools[name] = inherited | {
-                key: each._replace(value=_merged(inherited[key].value, each.value))
-                if key in inherited
-                else each
-                for key, each in own.items()
-            }
+        if "enabled" in own and own["enabled"].value == "false":
+            continue
+        pools[name] = inherited | own
+        for key in own.keys() & inherited.keys():
+            pools[name][key] = own[key]._replace(value=_merged(inherited[key].value, own[key].value))
     return pools
 
 
@@ -107,22 +110,30 @@ def _load(source: Source, pool: Mapping[str, Entry]) -> Config:
     config = pool.get("config", Entry(None, source.path or "values"))._replace(path="config")
     variables = _children(pool.get("env"))
     flags = {
-        fold(name.removeprefix("HARDPOINT_")): v
-        for name, v in variables.items()
+        fold(name.removeprefix("HARDPOINT_")): entry
+        for name, entry in variables.items()
         if name.startswith("HARDPOINT_")
     }
     for key, entry in (config.keys() | flags).items():
         if key in _OWNED:
             raise entry.error(f"the pod has to match it, so set the value {_OWNED[key]} in its place")
     overrides = {key: entry.value or None for key, entry in flags.items()}
-    if taint := _children(pool.get("startupTaint")):
-        overrides["startuptaint"] = taint["key"].value if "key" in taint else ""
-        expected = taint["expect"].items() if "expect" in taint else []
-        overrides["expect"] = ",".join(str(each.value) for each in expected)
+    overrides |= _startup_taint(pool)
     environ = {name: str(entry.value) for name, entry in variables.items()}
-    return replace(source, overrides=overrides, environ=environ).bind(
-        config, "agent.env or agent.startupTaint"
-    )
+    source = replace(source, overrides=overrides, environ=environ)
+    return source.bind(config, "agent.env or agent.startupTaint")
+
+
+def _startup_taint(pool: Mapping[str, Entry]) -> dict[str, str]:
+    """The flags that the chart makes of `startupTaint`."""
+    taint = _children(pool.get("startupTaint"))
+    if not taint:
+        return {}
+    expected = taint["expect"].items() if "expect" in taint else []
+    return {
+        "startuptaint": taint["key"].value if "key" in taint else "",
+        "expect": ",".join(str(item.value) for item in expected),
+    }
 
 
 def _children(entry: Entry | None) -> dict[str, Entry]:
@@ -130,8 +141,8 @@ def _children(entry: Entry | None) -> dict[str, Entry]:
     if entry is None or entry.value is None:
         return {}
     if not isinstance(entry.value, Mapping):
-        entry.keys()  # raises
-    return {key: each for key, each in entry.pairs() if each.value is not None}
+        entry.keys()  # raises the usual error
+    return {key: child for key, child in entry.pairs() if child.value is not None}
 
 
 def _merged(base: Any, over: Any) -> Any:
@@ -139,8 +150,10 @@ def _merged(base: Any, over: Any) -> Any:
     if not (isinstance(base, Section) and isinstance(over, Section)):
         return over
     merged = Section()
-    merged.update(base | {key: _merged(base.get(key), each) for key, each in over.items()})
-    merged.places, merged.bare = base.places | over.places, (base.bare - over.keys()) | over.bare
+    merged.update(base)
+    merged.update({key: _merged(base.get(key), value) for key, value in over.items()})
+    merged.places = base.places | over.places
+    merged.bare = (base.bare - over.keys()) | over.bare
     return merged
 
 
@@ -148,17 +161,23 @@ def _as_helm_passes_on(text: str) -> str:
     """Helm reads text with no quotes by YAML 1.1's rules, and keeps each number as a float."""
     if text in _BOOLEANS:
         return Retyped(_BOOLEANS[text], text)
-    digits = text.replace("_", "") if re.match(r"[-+.0-9]", text) else ""
+    number = _yaml_number(text)
+    if number is None or math.isinf(number):
+        return text
+    if number.is_integer() and abs(number) < 2**64:
+        return Retyped(str(int(Decimal(repr(number)))), text)
+    return Retyped(repr(number), text)
+
+
+def _yaml_number(text: str) -> float | None:
+    if not re.match(r"[-+.0-9]", text):
+        return None
+    digits = text.replace("_", "")
     with contextlib.suppress(ValueError, OverflowError):
         if re.fullmatch(r"[-+]?0[0-7]+", digits):
-            number = float(int(digits, 8))
-        elif re.fullmatch(r"[-+]?0[xXoObB][0-9a-fA-F]+", digits):
-            number = float(int(digits, 0))
-        elif re.fullmatch(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", digits):
-            number = float(digits)
-        else:
-            return text
-        whole = number.is_integer() and abs(number) < 2**64
-        if abs(number) != float("inf"):
-            return Retyped(str(int(Decimal(repr(number)))) if whole else repr(number), text)
-    return text
+            return float(int(digits, 8))
+        if re.fullmatch(r"[-+]?0[xXoObB][0-9a-fA-F]+", digits):
+            return float(int(digits, 0))
+        if re.fullmatch(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", digits):
+            return float(digits)
+    return None

@@ -23,6 +23,7 @@ from hardpoint.api.provider import Provider
 from hardpoint.config import DEVICES, MAX_ENTRIES, Options
 from hardpoint.config.binding import BOOLEANS, annotated, field_keys, is_struct, item_type, members
 from hardpoint.config.sections import LONG, short_forms
+from hardpoint.linux.quantity import UNITS
 from hardpoint.providers import BUILT_IN
 from tools.patterns import any_case, any_spelling, numerals, stripped
 
@@ -244,6 +245,8 @@ def _choice(values: list[Any], words: Collection[str]) -> Schema:
 def _number(is_whole: bool, facts: Mapping[str, Any]) -> Schema:
     bounds = {name: facts[key] for key, name in _BOUNDS.items() if key in facts}
     pattern = _quoted_number(is_whole, facts)
+    if "unit" in facts:
+        pattern += f"|{UNITS[facts['unit']].syntax}"
     return {
         "type": ["integer" if is_whole else "number", "string", "null"],
         **bounds,

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from hardpoint._util.errors import ConfigError
 from hardpoint.config import Source
 from hardpoint.providers import installed
-from tests.support import load
+from tests.support import hardpoint, load
 
 CLEAN = """\
 nitro:
@@ -72,6 +73,10 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("domain: Not_A_Domain", ["Not_A_Domain"]),
         ("domain: kubernetes.io", ["reserved"]),
         ("listen: 8080", ["HOST:PORT"]),
+        ("sgx: {replaceAfter: 5min}", ["'5min'", "in seconds or with a unit as in 90s or 5m"]),
+        ("sgx: {replaceAfter: 500ms}", ["'500ms'", "a whole number"]),
+        ("rescanInterval: 2h", ["'2h'", "<= 3600"]),
+        ("sgx: {epcBytes: 64MB}", ["'64MB'", "in bytes or with a unit as in 64Mi"]),
         ("startupTaint: a", ["expect"]),
         ("domain: {{ .Values.domain }}", ["template"]),
         ("devices: {name: a}", ["devices", "expected a list"]),
@@ -102,6 +107,79 @@ def test_a_bad_file_names_the_place_and_the_remedy(text, words):
     with pytest.raises(ConfigError) as raised:
         load(text)
     assert [word for word in ["config.yaml", *words] if word not in str(raised.value)] == []
+
+
+def from_json(content):
+    return Source(installed, "config.json", environ={}).load(content)
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+@pytest.mark.parametrize(
+    "text", ["\U0001f600", "a\x85b", "a\x9b\x7fb", "a\u2028 b", 'a \\ud83d "/* //', "a\nb"]
+)
+def test_any_string_of_valid_json_is_read_as_it_is(text, ensure_ascii):
+    config = {"devices": [{"preset": "kvm", "env": {"A": text}}]}
+    for encoding in ("utf-8", "utf-8-sig"):
+        content = json.dumps(config, ensure_ascii=ensure_ascii).encode(encoding)
+        assert from_json(content).providers["devices/devic.es/kvm"].env == {"A": text}
+
+
+def listing(selectors):
+    return '{"resourceList": [{"resourceName": "a", "selectors": ' + selectors + "}]}"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "is empty"),
+        ("\ufeff \r\n", "is empty"),
+        ("null", "holds only null"),
+        ('// ports\n{"resourceList": []}', "line 1: JSON has no comments"),
+        ('{"devices": [\n"kvm", // for VMs\n"tun"]}', "line 2: JSON has no comments"),
+        ('{"devices": ["kvm"/* for VMs */]}', "line 1: JSON has no comments"),
+        ('{"devices": [null]}', "devices[0]: this item has no value (null); remove it"),
+        ('{"devices": [{"name": null}]}', "devices[0].name: has no value (null)"),
+        ('{"resourceList": [null]}', "resourceList[0]: this item has no value (null)"),
+        (listing("null"), "selectors: has no value (null)"),
+        (listing("[null]"), "selectors[0]: has no value (null)"),
+        (listing('{"vendors": null}'), "selectors.vendors: has no value (null)"),
+        (listing('{"vendors": ["8086", null]}'), "vendors[1]: an empty value (null) will not do"),
+        (listing('{"pfNames": ["a", null]}'), "pfNames[1]: this item has no value (null)"),
+        ('{"domain":\n"\\ud83d"}', "line 2: not valid"),
+    ],
+)
+def test_a_bad_config_json_gets_its_true_cause(text, words):
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        from_json(text.encode())
+
+
+def test_nulls_that_go_writes_for_unset_keys_are_read():
+    assert from_json(listing('{"vendors": ["8086"], "drivers": null}').encode()).warnings == ()
+    assert "lists no resource" in from_json(b'{"resourceList": null}').warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("300", 300), ("5m", 300), ("' 5m '", 300), ("1h30m", 5400), ("1.5h", 5400), ("2d", 172800), ("0s", 0)],
+)
+def test_a_time_is_a_number_of_seconds_or_a_duration(written, seconds):
+    assert load(f"sgx: {{replaceAfter: {written}}}").providers["sgx"].device_replace_after == seconds
+
+
+def test_the_agents_intervals_take_durations_as_keys_and_as_flags():
+    options = load("scanTimeout: 500ms", **{"rescan-interval": "1m"}).options
+    assert (options.scan_timeout, options.rescan_interval) == (0.5, 60)
+
+
+@pytest.mark.parametrize(("written", "size"), [("1024", 1024), ("94Mi", 94 * 2**20), ("1.5G", 1_500_000_000)])
+def test_a_size_is_a_number_of_bytes_or_a_quantity(written, size):
+    assert load(f"sgx: {{epcBytes: {written}}}").providers["sgx"].epc_bytes == size
+
+
+@pytest.mark.parametrize("text", ["", "# nothing yet", "sgx:\n"])
+def test_check_warns_of_what_a_running_agent_would_refuse(text):
+    assert hardpoint("check", "-", stdin=text).returncode == 0
+    assert hardpoint("check", "--strict", "-", stdin=text).returncode == 2
 
 
 def test_keys_that_generic_device_plugin_ignores_are_warned_of():

@@ -132,6 +132,10 @@ def test_odd_values_under_every_key(request, struct, wrap):
     "config",
     [
         {"devices": [" KVM", "tun"], "tpm": {"slots": [1]}, "other": 1},
+        {"devices": [{"preset": "kvm", "replaceAfter": "1h30m"}], "scanTimeout": "500ms"},
+        {"devices": [{"preset": "kvm", "replaceAfter": "5min"}]},
+        {"sgx": {"epcBytes": "94Mi"}},
+        {"sgx": {"epcBytes": "94MB"}},
         {"devices": ["kwm"]},
         {"devices": ["kvm", "kvm"]},
         {"devices": [None]},

@@ -1,13 +1,16 @@
 """Reading YAML and JSON that users wrote, within limits."""
 
+import codecs
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
+import msgspec
 import yaml
 
 from hardpoint._util.errors import ConfigError
@@ -17,11 +20,13 @@ MAX_VALUES = 500_000  # with aliases expanded
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _JSON_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s,:"\[\]{}]++', re.DOTALL)
+_JSON_STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"?')
+_COMMENT = re.compile(rb"(?<![^\s,\[\]{}\"])(//|/\*)")
 # What pasting leaves in a file. The parser's own words for these do not name them.
 _PASTING_MISTAKES = {
     r"^\s*```": "a Markdown fence: remove it",
     r"[\u00a0\u2007\u202f\u3000]": "a non-breaking or wide space: type an ordinary one",
-    r"(^|\s)(//|/\*)": "a comment of a kind that neither format has: start it with #",
+    r"(^|\s)(//|/\*)": "a comment of a kind that neither format has: remove it",
     r"[\u201c\u201d]": "curly quotes: type straight ones",
     r"\{\{": "'{{': is this a template not yet filled in?",
 }
@@ -63,6 +68,36 @@ def _pasting_mistake(content: bytes, failed_line: int) -> str:
             if re.search(pattern, text):
                 return f"line {number} has {words}"
     return ""
+
+
+def json_as_yaml(content: bytes) -> bytes:
+    """The same document on the same lines, for a YAML parser. Anything but valid JSON is left as it is.
+
+    JSON's strings are not all YAML's, which have no surrogate pairs, and no raw C1 control characters.
+    """
+    try:
+        msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=msgspec.Raw)
+        return _JSON_STRING.sub(_yaml_string, content)
+    except (ValueError, RecursionError):
+        return content
+
+
+def _yaml_string(token: re.Match[bytes]) -> bytes:
+    text: str = json.loads(token[0].decode())
+    return b'"' + text.encode("unicode_escape").replace(b'"', b'\\"') + b'"'
+
+
+def refuse_non_json(content: bytes, source: str) -> None:
+    """For a file that should be JSON. A YAML parser would take it for empty, or a comment for text."""
+    content = content.removeprefix(codecs.BOM_UTF8)
+    if content.strip() in (b"", b"null"):
+        state = "holds only null" if content.strip() else "is empty"
+        raise ConfigError(f"{source}: {state}, so this is not JSON with settings; was it cut short?")
+    outside_strings = _JSON_STRING.sub(b'""', content)
+    comment = _COMMENT.search(outside_strings)
+    if comment:
+        line = outside_strings.count(b"\n", 0, comment.start()) + 1
+        raise ConfigError(f"{source}, line {line}: JSON has no comments; remove this one")
 
 
 def check_json_limits(text: str, source: str) -> None:

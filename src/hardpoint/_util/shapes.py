@@ -15,6 +15,10 @@ def shape(pattern: str = "", *, quoted: bool = False) -> Meta:
     return Meta(extra={"pattern": pattern, "quoted": quoted})
 
 
+# A setting with one of these also takes a duration, such as 5m, or a quantity, such as 64Mi.
+IN_SECONDS = Meta(extra={"unit": "seconds"})
+IN_BYTES = Meta(extra={"unit": "bytes"})
+
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 Domain = Annotated[str, shape(rf"{_LABEL}(\.{_LABEL})*")]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
+from hardpoint._util.shapes import IN_SECONDS
 from hardpoint.api.declaration import Declaration, Pod
 from hardpoint.api.model import Api, Attachment, Device, Finding, Held, NetworkData, Sandbox, Scan
 from hardpoint.linux.host import Host
@@ -24,7 +25,9 @@ class Provider(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown
     api: Api | None = None  # the agent fills in its default
     device_owner: Literal["host", "container"] = field(default="host", name="owner")
     device_recovery: Literal["none", "restart", "replace"] = field(default="none", name="recovery")
-    device_replace_after: Annotated[int, Meta(ge=0, le=10**7)] = field(default=60, name="replaceAfter")
+    device_replace_after: Annotated[int, Meta(ge=0, le=10**7), IN_SECONDS] = field(
+        default=60, name="replaceAfter"
+    )
 
     def scan(self, host: Host, held: Held) -> Scan:
         """Say what the host has now. Read through `host` only, and change nothing.

@@ -40,9 +40,9 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "listen": ("For /healthz, /readyz and /metrics. [default: :8080]", {"metavar": "HOST:PORT"}),
     "rescan-interval": (
         "For what changes with no event, as sysfs values do. [default: 10]",
-        {"metavar": "SECONDS"},
+        {"metavar": "DURATION"},
     ),
-    "scan-timeout": ("A longer scan makes its devices unhealthy. [default: 5]", {"metavar": "SECONDS"}),
+    "scan-timeout": ("A longer scan makes its devices unhealthy. [default: 5]", {"metavar": "DURATION"}),
     "observe": ("Register and write nothing; report differences.", {"is_flag": True, "default": None}),
     "startup-taint": ("Remove this taint once --expect holds.", {"metavar": "KEY"}),
     "expect": ("What must be allocatable first, comma-separated.", {"metavar": "RESOURCE[=AMOUNT],..."}),

@@ -18,7 +18,7 @@ import msgspec
 import yaml
 from lightkube.config import client_adapter, models
 
-from hardpoint._util.documents import check_limits, read_limited, yaml_errors
+from hardpoint._util.documents import check_limits, json_as_yaml, read_limited, yaml_errors
 from hardpoint._util.errors import ConfigError
 from hardpoint.clients.credentials import Access, CredentialError, TokenFile
 
@@ -110,7 +110,7 @@ class _MergedFiles:
 def _read(path: str) -> _File:
     try:
         with open(path, "rb") as stream:
-            content = read_limited(stream, path, _MAX_BYTES)
+            content = json_as_yaml(read_limited(stream, path, _MAX_BYTES))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}; name a readable kubeconfig") from error
     check_limits(content, path)

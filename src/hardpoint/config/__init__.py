@@ -66,8 +66,8 @@ class Source(Struct, frozen=True):
         """Raises ConfigError. `content` is the result of `read`, if the caller has it already."""
         if content is None:
             content = self.read()
-        whole = Entry(parse(content, self._name) if content else None, self._name)
-        if "resourcelist" in whole.keys():
+        whole = Entry(parse(content, self._name) if content or self.path else None, self._name)
+        if whole.find("resourceList"):
             from hardpoint.config.sriov import load_resource_list
 
             rest = replace(self, path=None)
@@ -91,7 +91,8 @@ class Source(Struct, frozen=True):
             written = file.get(fold(section), Entry(None, self._name, section))
             sections.add(section, kind, written, flags.get(fold(section)))
         enabled = {key: provider for key, provider in sections.providers.items() if provider.enabled}
-        return Config(options, enabled, tuple(sorted(map(str, warnings))), kinds, find_slips(whole, warnings))
+        slips = find_slips(whole, warnings) if self.path else {}
+        return Config(options, enabled, tuple(sorted(map(str, warnings))), kinds, slips)
 
     def _bind_options(self, file: dict[str, Entry], flags: dict[str, Entry], warnings: list[str]) -> Options:
         node_name = Entry({"nodeName": self.environ.get("NODE_NAME") or None}, "NODE_NAME").keys()

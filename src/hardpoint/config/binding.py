@@ -14,6 +14,7 @@ import msgspec
 from hardpoint._util.errors import ConfigError
 from hardpoint._util.shapes import Json
 from hardpoint.config.text import Retyped, Section
+from hardpoint.linux.quantity import UNITS
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -58,6 +59,20 @@ class Entry(NamedTuple):
                 entries[key] = entry
         return entries
 
+    def find(self, key: str) -> "Entry | None":
+        """The entry of this key in any spelling, even if it has no value."""
+        pairs = self.pairs() if isinstance(self.value, Mapping) else ()
+        return next((entry for written, entry in pairs if fold(written) == fold(key)), None)
+
+    def missing(self, key: str) -> ConfigError:
+        """The error for a required key that `keys` does not give."""
+        blank = self.find(key)
+        if blank:
+            return blank.error("has no value (null); give it one")
+        if self.value is None and self.path.endswith("]"):
+            return self.error("this item has no value (null); remove it")
+        return self.error(f"{key} is missing; add it")
+
     def pairs(self) -> Iterator[tuple[str, "Entry"]]:
         """A mapping's keys and entries, as written."""
         for key, value in self.value.items():
@@ -66,7 +81,8 @@ class Entry(NamedTuple):
 
     def items(self) -> list["Entry"]:
         if not isinstance(self.value, list | tuple):
-            raise self.error(f"expected a list, not {_describe(self.value)}; start each item with '- '")
+            remedy = "put it in [ ], or start each item with '- '"
+            raise self.error(f"expected a list, not {_describe(self.value)}; {remedy}")
         entries = []
         for index, item in enumerate(self.value):
             # A mapping is on the line of its first key.
@@ -124,7 +140,7 @@ def bind(struct: type[S], whole: Entry, entries: Mapping[str, Entry], warnings: 
         warnings.append(UnknownKey(entry, problem))
     for field in fields.values():
         if field.required and field.name not in values:
-            raise whole.error(f"{field.encode_name} is missing; add it")
+            raise whole.missing(field.encode_name)
     with blaming(whole, entries):
         return struct(**values)
 
@@ -232,11 +248,21 @@ def _convert_union(wanted: Any, choices: Sequence[Any], entry: Entry, warnings: 
 def _decode(wanted: Any, entry: Entry) -> Any:
     value = entry.value.strip() if isinstance(entry.value, str) else entry.value
     try:
-        return msgspec.convert(value, wanted, strict=False)
+        return msgspec.convert(_without_unit(wanted, value), wanted, strict=False)
     except UnicodeEncodeError as error:
         raise entry.error(f"{_describe(value)} is not UTF-8 text") from error
     except msgspec.ValidationError as error:
         raise entry.error(f"{_describe(value)} will not do; {_remedy(wanted, error)}") from error
+
+
+def _without_unit(wanted: Any, value: Any) -> Any:
+    """Turns 5m into 300, and 1Ki into 1024, for a setting that has that kind of unit."""
+    _, facts = annotated(wanted)
+    unit = UNITS.get(facts.get("unit", ""))
+    if not (unit and isinstance(value, str) and len(value) < 64 and re.fullmatch(unit.syntax, value)):
+        return value
+    amount = unit.parse(value)
+    return int(amount) if amount.denominator == 1 else float(amount)
 
 
 def _remedy(wanted: Any, error: msgspec.ValidationError) -> str:
@@ -244,7 +270,9 @@ def _remedy(wanted: Any, error: msgspec.ValidationError) -> str:
     for jargon, words in _PLAIN_WORDS.items():
         remedy = remedy.replace(jargon, words)
     _, facts = annotated(wanted)
-    if facts.get("examples"):
+    if "unit" in facts:
+        remedy += f", in {facts['unit']} or with a unit as in {UNITS[facts['unit']].example}"
+    elif facts.get("examples"):
         remedy += f" such as {facts['examples'][0]}"
     return remedy
 
@@ -273,4 +301,4 @@ def _describe(value: object) -> str:
         return "a mapping"
     if isinstance(value, list | tuple):
         return "a list"
-    return "nothing" if value is None else repr(value)[:60]
+    return "an empty value (null)" if value is None else repr(value)[:60]

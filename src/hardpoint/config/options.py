@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from hardpoint._util.gosyntax import split_address
-from hardpoint._util.shapes import Domain, shape
+from hardpoint._util.shapes import IN_SECONDS, Domain, shape
 from hardpoint.api.model import Api, check_resource_name
 from hardpoint.linux.host import CNI_BIN_DIR
 
 Directory = Annotated[str, Meta(min_length=1)]
+Interval = Annotated[float, Meta(ge=0.05, le=3600), IN_SECONDS]
 
 
 @contextlib.contextmanager
@@ -36,8 +37,8 @@ class Options(Struct, frozen=True, rename="camel"):
     kubeconfig: str = ""
     node_name: str = ""
     listen: Annotated[str, shape(r"([\s\S]*:[0-9]+)?")] = ":8080"  # empty: no HTTP server
-    rescan_interval: Annotated[float, Meta(ge=0.05, le=3600)] = 10
-    scan_timeout: Annotated[float, Meta(ge=0.05, le=3600)] = 5
+    rescan_interval: Interval = 10
+    scan_timeout: Interval = 5
     observe: bool = False
     startup_taint: str = ""
     expect: str = ""

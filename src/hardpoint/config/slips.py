@@ -1,31 +1,46 @@
-"""What a start lets pass and a running agent refuses: a slip in a ConfigMap reaches every node at once."""
+"""Likely mistakes, which a start lets pass and a running agent refuses.
+
+An edit of a ConfigMap reaches every node at once, so a mistyped key or a file that was cut short must not
+take devices away from running agents.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal
 
 from hardpoint._util.errors import ConfigError
 from hardpoint.config.binding import Entry, UnknownKey, fold
 
-Slips = Mapping[str, list[str]]  # messages, by a key that stays the same when lines or entries move
+# Messages by kind and key. The key has no line or index, so it stays the same when entries move.
+Slips = Mapping[tuple[Literal["blank", "unknown"], str], list[str]]
 
 
 def find_slips(whole: Entry, warnings: Iterable[str]) -> Slips:
-    slips = defaultdict(list)
+    slips: dict[tuple[Literal["blank", "unknown"], str], list[str]] = defaultdict(list)
     if not whole.keys():
-        slips[""].append(f"{whole.place}: holds no setting; if that is meant, write `devices: []`")
+        slips["blank", ""].append(
+            f"{whole.place}: holds no setting; if that is intended, write `devices: []`"
+        )
     for entry in _blanks(whole):
-        slips[f"blank {_key(entry)}"].append(f"{entry.where}: has no value; give it one, or remove the key")
-    for each in warnings:
-        if isinstance(each, UnknownKey):
-            slips[f"unknown {_key(each.entry)}"].append(f"{each.entry.where}: {each.problem}")
+        slips["blank", _key(entry)].append(f"{entry.where}: has no value; give it one, or remove the key")
+    for warning in warnings:
+        if isinstance(warning, UnknownKey):
+            slips["unknown", _key(warning.entry)].append(f"{warning.entry.where}: {warning.problem}")
     return dict(slips)
+
+
+def blank_settings(slips: Slips) -> list[str]:
+    """The messages that are not among the config's warnings."""
+    return [message for (kind, _), messages in slips.items() if kind == "blank" for message in messages]
 
 
 def refuse_new_slips(before: Slips, after: Slips) -> None:
     for key, messages in after.items():
-        if len(messages) > len(known := before.get(key, [])):
-            raise ConfigError(next((each for each in messages if each not in known), messages[-1]))
+        known = before.get(key, [])
+        if len(messages) > len(known):
+            new = [message for message in messages if message not in known]
+            raise ConfigError(new[0] if new else messages[-1])
 
 
 def _key(entry: Entry) -> str:
@@ -33,12 +48,12 @@ def _key(entry: Entry) -> str:
 
 
 def _blanks(entry: Entry) -> Iterator[Entry]:
-    """As a file that was cut short, or a template's missing variable, leaves them."""
+    """Keys and items with no value, as a file that was cut short or a template's missing variable leaves."""
     if entry.value is None and entry.path:
         yield entry
     elif isinstance(entry.value, Mapping):
-        for _, each in entry.pairs():
-            yield from _blanks(each)
+        for _, child in entry.pairs():
+            yield from _blanks(child)
     elif isinstance(entry.value, list):
-        for each in entry.items():
-            yield from _blanks(each)
+        for item in entry.items():
+            yield from _blanks(item)

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hardpoint._util.documents import refuse_non_json
 from hardpoint._util.errors import ConfigError
 from hardpoint.config import PCI, Config, Source
 from hardpoint.config.binding import Entry, UnknownKey, fold, unknown_key
@@ -49,13 +50,14 @@ def load_resource_list(content: bytes, name: str, prefix: str | None, rest: Sour
 
 
 def _translate(content: bytes, name: str, prefix: str, warnings: list[str]) -> list[dict[str, Any]]:
+    refuse_non_json(content, name)
     try:
         whole = Entry(json.loads(content, parse_int=str, parse_float=str), name)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{name}, line {error.lineno}: this is not JSON: {error.msg}") from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise ConfigError(f"{name}: this is not JSON in UTF-8, or is nested too deeply") from error
-    if not (isinstance(whole.value, dict) and "resourcelist" in map(fold, whole.value)):
+    if not whole.find("resourceList"):
         raise whole.error("resourceList is missing; give the config.json that is inside the ConfigMap")
     resources = whole.keys().get("resourcelist")
     items = resources.items() if resources else []
@@ -69,7 +71,7 @@ def _entry(resource: Entry, prefix: str, warnings: list[str]) -> dict[str, Any]:
     keys = _known(resource, _RESOURCE_KEYS, warnings)
     for key in ("resourceName", "selectors"):
         if key not in keys:
-            raise resource.error(f"{key} is missing; add it")
+            raise resource.missing(key)
     kind = _text(keys.get("deviceType")) or "netDevice"
     if kind.lower() == "auxnetdevice":
         raise keys["deviceType"].error(f"auxNetDevice is not supported; {_KEEP}")
@@ -98,7 +100,22 @@ def _selector(selector: Entry, is_accelerator: bool, warnings: list[str]) -> dic
     if is_accelerator and values:
         # Without this, hardpoint's accelerators would include co-processors.
         values["classes"] = ["12"]
+    if not values:
+        _refuse_nulls(selector)
     return values
+
+
+def _refuse_nulls(selector: Entry) -> None:
+    """Go writes null for a key that is not set. It is a mistake only where no other key is."""
+    nulls = (
+        [selector]
+        if selector.value is None
+        else [entry for _, entry in selector.pairs() if entry.value is None]
+    )
+    if nulls:
+        raise nulls[0].error(
+            "has no value (null), and an empty selector would match every function; give it one"
+        )
 
 
 def _one_item_per_parent(parents: Entry, warnings: list[str]) -> list[str]:
@@ -125,6 +142,10 @@ def _known(mapping: Entry, names: tuple[str, ...], warnings: list[str]) -> dict[
 
 
 def _text(entry: Entry | None) -> str:
-    if entry and not isinstance(entry.value, str):
+    if entry is None:
+        return ""
+    if entry.value is None:
+        raise entry.error("this item has no value (null); remove it")
+    if not isinstance(entry.value, str):
         raise entry.error("write text in quotes")
-    return entry.value.strip() if entry else ""
+    return entry.value.strip()

@@ -47,8 +47,11 @@ def parse(content: bytes, source: str, unquoted: Callable[[str], str] = str) -> 
     # A node without a config file never pays for these imports.
     import yaml
 
-    from hardpoint._util.documents import check_limits, yaml_errors
+    from hardpoint._util.documents import check_limits, json_as_yaml, refuse_non_json, yaml_errors
 
+    if source.lower().endswith(".json"):
+        refuse_non_json(content, source)
+    content = json_as_yaml(content)
     check_limits(content, source, MAX_VALUES)
     builder = _Builder(source, unquoted)
     with yaml_errors(source):

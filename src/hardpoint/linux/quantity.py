@@ -1,8 +1,10 @@
-"""Kubernetes quantities, such as `10Mi` and `1500m`, in exact arithmetic."""
+"""Kubernetes quantities, such as `10Mi` and `1500m`, and durations, such as `1h30m`, in exact arithmetic."""
 
 import math
 import re
+from collections.abc import Callable
 from fractions import Fraction
+from typing import NamedTuple
 
 MAX_INT64 = 2**63 - 1
 
@@ -12,6 +14,9 @@ _NANOS = 10**9
 _BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _GRAMMAR = re.compile(r"([+-]?)([0-9]*)(?:\.([0-9]*))?(?:([KMGTPE]i)|([numkMGTPE])|[eE]([+-]?[0-9]+))?")
+_SECONDS: dict[str, Fraction | int] = {"ms": Fraction(1, 1000), "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?"
+_DURATION_PART = rf"({_NUMBER})(ms|s|m|h|d)"
 
 
 def parse_quantity(value: str | int | float | None) -> Fraction:
@@ -25,7 +30,8 @@ def parse_quantity(value: str | int | float | None) -> Fraction:
             f"{text!r} is not a quantity; write a number and a case-sensitive suffix, as in 512Ki, 10Mi or 1G"
         )
     sign, whole, decimals, binary, decimal, exponent = match.groups("")
-    digits = int(whole + decimals or "0")  # Kubernetes reads `Mi` and `.` as 0
+    # Kubernetes reads `Mi` and `.` as 0.
+    digits = int(whole + decimals or "0")
     power = int(exponent or _DECIMAL.get(decimal, 0)) - len(decimals)
     if digits and power > _MAX_EXPONENT:
         raise ValueError(f"{text!r} is too large")
@@ -34,6 +40,29 @@ def parse_quantity(value: str | int | float | None) -> Fraction:
     if binary:
         nanos = min(nanos, MAX_INT64 * _NANOS)
     return Fraction(-nanos if sign == "-" else nanos, _NANOS)
+
+
+def parse_duration(text: str) -> Fraction:
+    """The seconds in a duration as kubectl takes it, which may also have days. Raises ValueError."""
+    if len(text) > _MAX_LENGTH or not re.fullmatch(f"({_DURATION_PART})+", text):
+        raise ValueError(f"{text[:_MAX_LENGTH]!r} is not a duration; write it as in 90s, 5m or 1h30m")
+    parts = re.findall(_DURATION_PART, text)
+    return sum((Fraction(number) * _SECONDS[unit] for number, unit in parts), Fraction(0))
+
+
+class Notation(NamedTuple):
+    """A way to write a setting other than as a plain number."""
+
+    syntax: str  # a regular expression that Go, JavaScript and Python read alike
+    parse: Callable[[str], Fraction]
+    example: str
+
+
+# By what the plain number counts.
+UNITS = {
+    "seconds": Notation(f"({_DURATION_PART})+", parse_duration, "90s or 5m"),
+    "bytes": Notation(f"{_NUMBER}([KMGTPE]i|[kMGTPE])", parse_quantity, "64Mi"),
+}
 
 
 def format_binary(n: int) -> str:

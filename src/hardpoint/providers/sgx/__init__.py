@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from hardpoint._util.shapes import IN_BYTES
 from hardpoint.api.declaration import Declaration, Pod, ResourceName
 from hardpoint.api.model import (
     Device,
@@ -68,7 +69,7 @@ class Sgx(Provider, frozen=True):
     provision_limit: Limit = 110
     legacy_paths: bool = False
     dcap_infra_resources: bool = False
-    epc_bytes: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    epc_bytes: Annotated[int, Meta(ge=1, le=2**63 - 1), IN_BYTES] | None = None
     epc_capacity: bool = False
 
     def __post_init__(self) -> None:

@@ -18,7 +18,8 @@ import yaml
 from msgspec import inspect
 
 from hardpoint import Provider, cli
-from hardpoint.config.forms import short_forms
+from hardpoint.config.sections import short_forms
+from hardpoint.linux.quantity import UNITS
 from hardpoint.providers import BUILT_IN
 from tools.served_metrics import served_metrics
 
@@ -109,6 +110,8 @@ def flags() -> str:
 
 def describe_type(kind: inspect.Type) -> str:
     match kind:
+        case inspect.Metadata(extra={"unit": unit}):
+            return f"{describe_type(kind.type)} {unit}, or with a unit as in {UNITS[unit].example}"
         case inspect.Metadata():
             return describe_type(kind.type)
         case inspect.UnionType():

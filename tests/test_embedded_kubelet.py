@@ -1,10 +1,12 @@
 """The embedded kubelet has the habits of the real one that an agent can trip over."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from hardpoint.clients.checkpoint import CHECKPOINT, read_checkpoint
+from hardpoint.clients.grpc import RpcError
 from hardpoint.testing import AdmissionError
 from tests.old_plugin import OldPlugin
 from tests.support import eventually
@@ -40,6 +42,22 @@ async def test_a_container_is_recorded_once_after_its_last_allocate(kubelet, plu
     assert (kubelet.pods, recorded(kubelet)) == ({"pod": {ONE: ["a"]}}, [])
     assert (await admitting).keys() == {ONE, TWO}
     assert recorded(kubelet) == [("uid-pod", ONE), ("uid-pod", TWO)]
+
+
+async def test_a_socket_that_is_still_connected_is_refused_until_a_restart(kubelet):
+    async with OldPlugin(kubelet.plugin_directory, "one.sock", ONE, ["a"]) as plugin:
+        await kubelet.until_allocatable(ONE, 1)
+        with pytest.raises(RpcError, match="already connected"):
+            await plugin.register()
+    await kubelet.until_allocatable(ONE, 0)
+    async with contextlib.AsyncExitStack() as stack:
+        successor = OldPlugin(kubelet.plugin_directory, "one.sock", ONE, ["a"])
+        stack.push_async_exit(successor)
+        with pytest.raises(RpcError, match="already connected"):
+            await successor.register()
+        await kubelet.restart()
+        await successor.register()
+        await kubelet.until_allocatable(ONE, 1)
 
 
 async def test_a_refusal_frees_what_the_pod_had_got(kubelet, plugins):

@@ -86,6 +86,25 @@ async def test_a_deleted_socket_is_bound_again(kubelet, start_agent):
     assert len(sockets(kubelet)) == 1
 
 
+async def test_a_kubelet_that_is_slow_to_see_a_stream_end_still_gets_the_next_list(
+    host, kubelet, start_agent, monkeypatch
+):
+    """Meanwhile it would refuse the same socket, and go on refusing it."""
+    await start_agent()
+    await kubelet.until_allocatable(NITRO, 4)
+    disconnected, pending = kubelet._disconnected, []
+    with monkeypatch.context() as patch:
+        patch.setattr(kubelet, "_disconnected", lambda *connection: pending.append(connection))
+        for stream in kubelet._streams:
+            stream.cancel()
+        await kubelet.until(lambda: len(kubelet.registrations) == 2)
+    disconnected(*pending[0])
+    await kubelet.until(lambda: len(kubelet.registrations) == 3 and kubelet.allocatable(NITRO) == 4)
+    assert len(sockets(kubelet)) == 1
+    host.remove("/dev/nitro_enclaves")
+    await kubelet.until_allocatable(NITRO, 0)
+
+
 async def test_sigterm_withdraws_the_devices_and_leaves_nothing(kubelet, start_agent):
     agent = await start_agent()
     await kubelet.until_allocatable(NITRO, 4)

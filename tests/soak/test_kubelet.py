@@ -91,7 +91,7 @@ async def test_a_plugin_that_registers_and_is_gone_at_once_is_noticed(soak, kube
     for _ in range(soak.pick(1, 20)):
         before = len(kubelet.registrations)
         with socket.socket(socket.AF_UNIX) as never_heard:
-            never_heard.bind(str(ours).replace(".sock", f"{before}.sock"))
+            never_heard.bind(f"{str(ours).rpartition('-')[0]}-other{before}.sock")
         await soak.calm(lambda n=before: len(kubelet.registrations) > n and widgets.are_advertised())
 
 

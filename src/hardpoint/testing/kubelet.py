@@ -36,6 +36,7 @@ class Kubelet:
 
     - It dials back inside Register, and never dials again by itself.
     - It knows connections by resource name alone, and drops a list over 4 MiB.
+    - As after Kubernetes 1.34, it refuses a socket that is still connected, and then until it restarts.
     - It deletes every socket in the plugin directory when it starts.
     - It admits one pod at a time.
     - It writes its checkpoint once for each container, and again at every list from any plugin.
@@ -51,6 +52,8 @@ class Kubelet:
         self._responses: dict[tuple[str, str], bytes] = {}  # by resource and ID
         self._plugins: dict[str, tuple[Channel, wire.DevicePluginOptions]] = {}
         self._streams: set[asyncio.Task[None]] = set()
+        self._connected_sockets: set[str] = set()
+        self._refused_sockets: set[str] = set()
         self._changes = Latest(0)
         self._admitting = asyncio.Lock()
         self._listeners = [
@@ -69,6 +72,7 @@ class Kubelet:
         await self.stop()
 
     async def start(self) -> None:
+        self._refused_sockets.clear()
         for listener in self._listeners:
             Path(listener.path).parent.mkdir(parents=True, exist_ok=True)
         for entry in self.plugin_directory.iterdir():
@@ -191,6 +195,9 @@ class Kubelet:
     async def _register(self, request: wire.RegisterRequest) -> wire.Empty:
         if request.version != "v1beta1":
             raise GRPCError(Status.UNKNOWN, f"unsupported version {request.version}")
+        if request.endpoint in self._connected_sockets | self._refused_sockets:
+            self._refused_sockets.add(request.endpoint)
+            raise GRPCError(Status.UNKNOWN, f"device plugin already connected: {request.endpoint}")
         channel = Channel(path=str(self.plugin_directory / request.endpoint))
         with contextlib.ExitStack() as failing:
             failing.callback(channel.close)
@@ -200,10 +207,11 @@ class Kubelet:
                 raise GRPCError(Status.UNKNOWN, f"failed to dial device plugin: {error}") from error
             failing.pop_all()
         self._plugins[request.resource_name] = channel, options
+        self._connected_sockets.add(request.endpoint)
         self.registrations.append(request.resource_name)
         stream = asyncio.create_task(self._listen(request.resource_name, channel))
         self._streams.add(stream)
-        stream.add_done_callback(lambda _: self._disconnected(request.resource_name, channel, stream))
+        stream.add_done_callback(lambda _: self._disconnected(request, channel, stream))
         return wire.Empty()
 
     async def _listen(self, resource: str, channel: Channel) -> None:
@@ -219,11 +227,17 @@ class Kubelet:
                     self._write_checkpoint()
                     self._changes.set(self._changes.value + 1)
 
-    def _disconnected(self, resource: str, channel: Channel, stream: "asyncio.Task[None]") -> None:
+    def _disconnected(
+        self, registration: wire.RegisterRequest, channel: Channel, stream: "asyncio.Task[None]"
+    ) -> None:
+        resource = registration.resource_name
         self._streams.discard(stream)
+        self._connected_sockets.discard(registration.endpoint)
         channel.close()
-        if newest := self._plugins.pop(resource, None):
-            newest[0].close()  # even if it is another plugin's, as in Kubernetes 1.34
+        if resource in self._plugins:
+            # As in Kubernetes 1.34, this closes the newest connection, even if it is another plugin's.
+            newest, _ = self._plugins.pop(resource)
+            newest.close()
         if resource in self.devices:
             self.devices[resource] = dict.fromkeys(self.devices[resource], False)
         self._changes.set(self._changes.value + 1)

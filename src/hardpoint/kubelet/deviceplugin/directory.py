@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import itertools
 import os
 import socket
 import stat
@@ -36,27 +37,51 @@ def answers(path: str) -> bool:
     return not connect_error(path)
 
 
+def _sockets_in(directory: str) -> dict[str, tuple[int, int]]:
+    """Each socket's `socket_identity`, by its name."""
+    found = {}
+    with contextlib.suppress(OSError), os.scandir(directory) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                status = entry.stat()
+                if stat.S_ISSOCK(status.st_mode):
+                    found[entry.name] = status.st_ino, status.st_mtime_ns
+    return found
+
+
 class PluginDirectory:
     def __init__(self, path: str, kubelet_root: str | None = None) -> None:
         """With `kubelet_root`, it also has the sockets that are named plugins_registry/NAME."""
         self.path = os.path.abspath(path)
-        self._directories = {"": self.path}  # by what the names of their sockets start with
+        # The key is what the names of a directory's sockets start with.
+        self._directories = {"": self.path}
         if kubelet_root:
             self._directories[f"{REGISTRY}/"] = os.path.abspath(f"{kubelet_root}/{REGISTRY}")
         self.kubelet_socket = f"{self.path}/{KUBELET_SOCKET}"
         self.sockets: Latest[dict[str, tuple[int, int]]] = Latest({})
-        # So that an instance on its way out cannot unlink its successor's socket.
+        # This tells our sockets from another agent's, so that neither can unlink the other's.
         self._token = os.urandom(3).hex()
+        self._socket_numbers = itertools.count()
 
     def check_length(self) -> None:
-        if (length := len(os.fsencode(self.socket_for("")))) > MAX_SOCKET_PATH:
+        excess = len(os.fsencode(self.new_socket(""))) - MAX_SOCKET_PATH
+        if excess > 0:
             raise ConfigError(
-                f"--plugin-directory {self.path} is {length - MAX_SOCKET_PATH} bytes too long for a socket "
-                "in it; mount it at a shorter path"
+                f"--plugin-directory {self.path} is {excess} bytes too long for a socket in it; "
+                "mount it at a shorter path"
             )
 
-    def socket_for(self, resource: str) -> str:
-        return f"{self.path}/{SOCKET_PREFIX}{short_hash(resource)}-{self._token}.sock"
+    def new_socket(self, resource: str) -> str:
+        """A path for one attempt to register.
+
+        A kubelet after 1.34 refuses a path whose last connection it has not yet seen end, and may go on
+        refusing it until it restarts.
+        """
+        number = next(self._socket_numbers) % 16**4
+        return f"{self.path}/{self._own_prefix(resource)}{number:04x}.sock"
+
+    def _own_prefix(self, resource: str) -> str:
+        return f"{SOCKET_PREFIX}{short_hash(resource)}-{self._token}"
 
     def kubelet(self) -> tuple[int, int] | None:
         """Changes when the kubelet restarts."""
@@ -67,7 +92,8 @@ class PluginDirectory:
 
     def replaced_plugin(self, resource: Resource) -> str | None:
         """The socket of a replaced plugin that serves this resource now."""
-        return next((name for name in self.named(resource.replaces) if answers(self._path_of(name))), None)
+        alive = (name for name in self.named(resource.replaces) if answers(self._path_of(name)))
+        return next(alive, None)
 
     def _path_of(self, name: str) -> str:
         directory, slash, rest = name.rpartition("/")
@@ -75,8 +101,8 @@ class PluginDirectory:
 
     def siblings(self, resource: str) -> list[str]:
         """Sockets of other hardpoint agents for this resource, dead or alive."""
-        paths = (f"{self.path}/{name}" for name in self.named([f"{SOCKET_PREFIX}{short_hash(resource)}-*"]))
-        return [path for path in paths if path != self.socket_for(resource)]
+        names = self.named([f"{SOCKET_PREFIX}{short_hash(resource)}-*"])
+        return [f"{self.path}/{name}" for name in names if not name.startswith(self._own_prefix(resource))]
 
     def sweep(self) -> None:
         """Remove the sockets that killed agents left."""
@@ -88,11 +114,8 @@ class PluginDirectory:
     def look(self) -> None:
         found = {}
         for prefix, directory in self._directories.items():
-            with contextlib.suppress(OSError), os.scandir(directory) as entries:
-                for entry in entries:
-                    with contextlib.suppress(OSError):
-                        if stat.S_ISSOCK((status := entry.stat()).st_mode):
-                            found[prefix + entry.name] = status.st_ino, status.st_mtime_ns
+            for name, identity in _sockets_in(directory).items():
+                found[prefix + name] = identity
         self.sockets.set(found)
 
     async def watch(self, watcher: Watcher) -> None:

@@ -23,26 +23,34 @@ class ReplacedPlugin:
         self._in_registry = False
 
     def serves(self, resource: Resource) -> bool:
-        directory, before, now = self._directory, self._state.phase, time.monotonic()
-        kubelet, socket = directory.kubelet(), directory.replaced_plugin(resource)
-        facts = Fact.REPLACED_ALIVE if socket else Fact.REPLACED_GONE
-        if socket:
-            self._in_registry = socket.startswith(f"{REGISTRY}/")
-        elif self._in_registry:
-            facts |= Fact.LEFT_REGISTRY
-        if kubelet != self._kubelet:
-            facts |= Fact.NEW_KUBELET
-        elif before is not Replaced.ABSENT and not socket and not answers(directory.kubelet_socket):
-            facts |= Fact.NO_KUBELET
-        self._kubelet = kubelet
-        if phase := step(REPLACED, self._state, facts, now):
-            self._state = State(
-                phase, now + (_LEAVING_SECONDS if phase is Replaced.LEAVING else _GRACE_SECONDS)
-            )
-            if before is Replaced.ABSENT:
+        socket = self._directory.replaced_plugin(resource)
+        now = time.monotonic()
+        phase = step(REPLACED, self._state, self._facts(socket), now)
+        if phase:
+            if self._state.phase is Replaced.ABSENT:
                 log.warning(
                     "%s: left to the plugin at %s; hardpoint takes over when it stops", resource.name, socket
                 )
             elif phase is Replaced.ABSENT:
                 log.info("%s: the replaced plugin has stopped; taking over", resource.name)
+            seconds = _LEAVING_SECONDS if phase is Replaced.LEAVING else _GRACE_SECONDS
+            self._state = State(phase, now + seconds)
         return self._state.phase is not Replaced.ABSENT
+
+    def _facts(self, socket: str | None) -> Fact:
+        """`socket` is the replaced plugin's, if it answers."""
+        if socket:
+            facts = Fact.REPLACED_ALIVE
+            self._in_registry = socket.startswith(f"{REGISTRY}/")
+        elif self._in_registry:
+            facts = Fact.REPLACED_GONE | Fact.LEFT_REGISTRY
+        else:
+            facts = Fact.REPLACED_GONE
+        kubelet = self._directory.kubelet()
+        has_vanished = not socket and self._state.phase is not Replaced.ABSENT
+        if kubelet != self._kubelet:
+            facts |= Fact.NEW_KUBELET
+        elif has_vanished and not answers(self._directory.kubelet_socket):
+            facts |= Fact.NO_KUBELET
+        self._kubelet = kubelet
+        return facts

@@ -34,7 +34,7 @@ class Phase(Enum):
     YIELDED = auto()  # left to a replaced plugin, with no stream of ours
     REGISTERING = auto()
     SERVING = auto()
-    SHARED = auto()  # serving, but another plugin may have the kubelet's ear
+    SHARED = auto()  # serving, but another plugin may be getting the kubelet's calls
     MUTED = auto()  # left to a replaced plugin that came later: our stream is open, and silent
     BACKING_OFF = auto()
 

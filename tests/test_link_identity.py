@@ -1,13 +1,12 @@
 """Which link is the recorded one. Real links are in cluster/test_port_moves.py and kernel/test_ports.py."""
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
 from hardpoint.linux.netdev import Interface
-from hardpoint.linux.netlink import Link
 from hardpoint.ports.identity import among, in_pod
-from hardpoint.ports.saved_link import Origin, SavedLink
+from hardpoint.ports.links import Link
+from hardpoint.ports.record import Origin, load
 from tests.released.files import released
 
 ADDRESS = "0000:3b:00.0"
@@ -17,7 +16,10 @@ VLAN = PORT._replace(ifindex=2, permanent_mac="", pci_address="")
 MAULED = PORT._replace(ifindex=9, name="ens1f0d1", mac="bb")
 NEW_MAC = MAULED._replace(permanent_mac="cc")
 
-OLD = SavedLink("ens1f0", 0, "aa", "aa", ADDRESS, 4, 1500, "", up=True)
+(RELEASED,) = released("attachments.json")["records"].values()
+OLD = replace(
+    load(RELEASED["attachment"]["saved"]), mac="aa", permanent_mac="aa", pci_address=ADDRESS, index=4
+)
 ALONE = replace(OLD, origin=Origin(1, alone=True, dev_port=0, port_name="", others=()))
 PAIRED = replace(OLD, origin=Origin(1, alone=False, dev_port=0, port_name="", others=(5,)))
 TWIN_WAS_AWAY = replace(OLD, origin=replace(PAIRED.origin, others=()))
@@ -25,7 +27,7 @@ TWIN_WAS_AWAY = replace(OLD, origin=replace(PAIRED.origin, others=()))
 
 def on_node(saved, *links, dev_port=0, one_away=False, virtual=False, rebound=False):
     shown = [(Interface(each.name, dev_port=dev_port), each) for each in links]
-    return among(shown, saved, len(links) == 1 and not one_away, virtual, rebound)
+    return among(shown, saved, len(links) == 1 and not one_away, virtual, binding=2 if rebound else 1)
 
 
 @pytest.mark.parametrize("saved", [OLD, PAIRED, TWIN_WAS_AWAY])
@@ -64,7 +66,5 @@ def test_a_link_with_no_permanent_mac_is_told_from_its_vlan():
 
 
 def test_a_record_of_the_release_asks_for_no_setting_that_it_did_not_save():
-    (record,) = released("attachments.json")["records"].values()
-    saved = msgspec.convert(record["attachment"]["saved"], SavedLink)
-    assert (saved.origin, saved.altnames, saved.flags, saved.addr_gen_mode) == (None,) * 4
-    assert not (saved.settings or saved.ethtool or saved.ipv4_conf)
+    assert (OLD.altnames, OLD.flags, OLD.addr_gen_mode) == (None,) * 3
+    assert not (OLD.settings or OLD.driver_settings or OLD.ipv4_conf or OLD.sysctls or OLD.programs)

@@ -82,14 +82,25 @@ def _plug(far, address, name):
     far.ip(f"address add {four}/24 dev {end}", f"address add {six}/64 dev {end} nodad", f"link set {end} up")
 
 
+def _show_master(host, path, master):
+    if master:
+        host.directory(f"/sys/devices/virtual/net/{master}")
+        host.link(path, f"/sys/devices/virtual/net/{master}")
+    elif host.path(path).is_symlink():
+        host.remove(path)
+
+
 def _mirror(host, shown):
     by_mac = {link.get("address"): link for link in reversed(ip("link show type veth"))}
     for address, (_, mac) in PORTS.items():
         link = by_mac.get(mac)
         state = link and (link["ifname"], mac, link["ifindex"], link["mtu"], "UP" in link["flags"])
+        state = state and (*state, link.get("master"))
         if state != shown.get(address, ()):
             if state:
-                show_interface(host, address, *state)
+                *settings, master = state
+                show_interface(host, address, *settings)
+                _show_master(host, f"{BRIDGE}/{address}/net/{state[0]}/master", master)
             for entry in host.path(f"{BRIDGE}/{address}/net").iterdir():
                 if not state or entry.name != state[0]:
                     hide_interface(host, address, entry.name)

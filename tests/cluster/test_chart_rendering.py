@@ -94,7 +94,7 @@ def test_a_pool_gets_only_the_privileges_of_its_onload_mode(config, host_network
         ["NET_ADMIN", "SYS_ADMIN"] if moves else None
     )
     extra = host_mounts(objects[f"{AGENT}-fx"]).keys() - host_mounts(objects[AGENT]).keys()
-    assert extra == ({"/run/containerd", "/var/run/netns"} if moves else set())
+    assert extra == ({"/run/containerd", "/var/run/netns", "/proc/sys/net"} if moves else set())
     assert "hostNetwork" not in pod_spec(objects[AGENT])
 
 

@@ -179,8 +179,10 @@ async def test_a_port_that_the_node_needs_is_withdrawn_and_never_moved(rig):
     changes = {why: (command.format("add"), command.format("del")) for why, command in uses.items()}
     changes["with nhid"] = "nexthop add id 5 via 203.0.113.2 dev ens1f0", "nexthop del id 5"
     changes["a member of br0"] = "link set ens1f0 master br0", "link set ens1f0 nomaster"
+    master = rig.host.path(f"{BRIDGE}/{FIRST}/net/ens1f0/master")
     for why, (begin, end) in changes.items():
         rig.node.ip(begin, *["route add 10.30.0.0/16 nhid 5"] * ("nexthop add" in begin))
+        await eventually(lambda begin=begin: master.is_symlink() == ("master" in begin))
         before = describe(rig.node, FIRST)
         rig.schedule("trader")
         with pytest.raises(AdmissionError, match=f"is not moved: it .*{why}"):

@@ -12,11 +12,10 @@ from msgspec.structs import replace
 
 from hardpoint import Held, Host, Provider, Scan
 from hardpoint.cli.doctor.bundle import bundle
-from hardpoint.linux import netlink
+from hardpoint.linux import interface_use
 from hardpoint.linux.cpuid import RECORD
 from hardpoint.linux.pci import interface_names
 from hardpoint.providers.nitro.reserve import reserve
-from hardpoint.providers.pci import guards
 from hardpoint.testing import SimulatedHost, simulate
 from tests.released.hardware import CONFIGS, full_host, scan
 from tests.support import HARDPOINT, clean_environment, hardpoint, load
@@ -111,8 +110,7 @@ def test_a_port_that_only_netlink_shows_in_use_is_withheld_on_it_too(host, tmp_p
     function, why = interface_names(Host(host.root), "0000:18:01.0")[0], "has the node's address, 192.0.2.1"
     with monkeypatch.context() as node:
         used = ("ens1f1", function)
-        node.setattr(netlink, "uses", lambda asked, _: {it.name: why for it in asked if it.name in used})
-        node.setattr(guards, "_with_ipv4_address", lambda: set(used))
+        node.setattr(interface_use, "_ask_kernel", lambda *_: dict.fromkeys(used, why))
         copy, there = bundled(host, PORTS, tmp_path / "unpacked"), seen(host, PORTS)
     assert seen(copy, PORTS) == there != seen(host, PORTS)
 

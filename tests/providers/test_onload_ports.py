@@ -6,7 +6,7 @@ import os
 import pytest
 
 from hardpoint import Attachment, Held, Host, Sandbox
-from hardpoint.providers.onload.addresses import pod_addresses
+from hardpoint.ports.requests import pod_addresses
 from hardpoint.testing import simulate
 from hardpoint.testing.onload_host import BRIDGE, PORTS, hide_interface, plug_port, show_interface
 from tests.support import load, scan

@@ -57,6 +57,8 @@
 {{- end }}
 {{- if $pool.needs.moving }}
   {{- $mounts = append $mounts (dict "path" $host.netnsDir "type" "DirectoryOrCreate" "how" (merge (dict "readOnly" true) $follow)) }}
+  {{/* A move resets a port's sysctls, and a container's own /proc/sys is read-only. */}}
+  {{- $mounts = append $mounts (dict "path" "/proc/sys/net" "type" "Directory" "at" "/writable/proc/sys/net") }}
 {{- end }}
 {{- if $pool.needs.nri }}
   {{/* It is absent while NRI is off, and the agent has to start in order to say so. */}}

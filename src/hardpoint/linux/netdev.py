@@ -1,11 +1,18 @@
-"""Network interfaces, from sysfs and procfs."""
+"""Network interfaces, from sysfs and from the kernel itself."""
 
+import errno
+import fcntl
+import os
 import re
-from collections.abc import Iterator
+import socket
+import struct
 from typing import NamedTuple
 
 from hardpoint.linux.host import Host
 from hardpoint.linux.sysfs import link_target
+
+_GET_FLAGS, _GET_MAC = 0x8913, 0x8927
+_RUNNING = 0x40
 
 
 class Interface(NamedTuple):
@@ -37,10 +44,23 @@ def spare_name(driver: str, pci_address: str) -> str:
     return driver[:3] + re.sub(r"^0000|\W", "", pci_address)[-12:]
 
 
-def default_route_interfaces(host: Host) -> Iterator[str]:
-    for fields in map(str.split, (host.read("/proc/1/net/route") or "").splitlines()):
-        if len(fields) > 7 and fields[1] == fields[7] == "00000000":
-            yield fields[0]
-    for fields in map(str.split, (host.read("/proc/1/net/ipv6_route") or "").splitlines()):
-        if len(fields) == 10 and fields[1] == "00":
-            yield fields[9]
+def mac_of(name: str) -> str:
+    """Of a link in this thread's network namespace; empty if there is none. It is cheap to poll."""
+    answer = _ask(name, _GET_MAC)
+    return answer[2:8].hex(":") if answer else ""
+
+
+def has_carrier(name: str) -> bool:
+    """Likewise. False too for a link that is set down or gone."""
+    answer = _ask(name, _GET_FLAGS)
+    return bool(answer and struct.unpack_from("H", answer)[0] & _RUNNING)
+
+
+def _ask(name: str, request: int) -> bytes:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
+        try:
+            return fcntl.ioctl(any_socket, request, struct.pack("16s24x", os.fsencode(name)))[16:]
+        except OSError as error:
+            if error.errno != errno.ENODEV:
+                raise
+            return b""

@@ -14,8 +14,8 @@ from hardpoint.clients.podresources import POD_RESOURCES, socket_path
 from hardpoint.clients.proto import podresources_pb2 as wire
 from hardpoint.linux.addresses import addresses_in_environment
 from hardpoint.linux.host import Host
-from hardpoint.linux.netdev import Interface, default_route_interfaces, read_interface
-from hardpoint.linux.netlink import uses
+from hardpoint.linux.interface_use import traffic_through
+from hardpoint.linux.netdev import Interface, read_interface
 from hardpoint.providers.onload.ports import Port, find_ports
 from hardpoint.providers.onload.settings import PORT_RESOURCE
 
@@ -57,13 +57,11 @@ def await_withdrawal(host: Host, kubelet_root: str) -> None:
 
 def _uplinks(host: Host, ports: Sequence[Port]) -> Iterator[str]:
     """Unloading sfc drops every port, and whatever is built on one."""
-    routed = set(default_route_interfaces(host))
     for port in (each for function in ports for each in function.by_interface() if each.name):
         stack = _built_on(host, port.name)
         # The agent also spares any bond's member. Here the bond itself must matter to the node.
-        tops = [interface for interface in stack.values() if not interface.master]
-        found = uses(tops, addresses_in_environment())
-        found |= dict.fromkeys(routed & stack.keys(), "carries a default route")
+        tops = {name: f"/sys/class/net/{name}" for name, interface in stack.items() if not interface.master}
+        found = traffic_through(host, tops, addresses_in_environment())
         for name, use in found.items():
             yield f"{port} is the node's uplink: {'it' if name == port.name else name} {use}"
         if "ovs-system" in stack:  # sysfs does not say which bridge

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface
-from hardpoint.linux.netlink import Link, Socket, link_of
 from hardpoint.linux.pci import (
     DEVICES,
     PciFunction,
@@ -17,18 +16,19 @@ from hardpoint.linux.pci import (
     net_directory,
     pci_function,
 )
-from hardpoint.ports.saved_link import Origin, SavedLink
+from hardpoint.ports.links import Link, Socket, link_of
+from hardpoint.ports.record import Origin, SavedLink
 
 
 def origin_of(host: Host, node: Socket, function: PciFunction, link: Link) -> Origin:
-    (own,) = (each for each in function.interfaces if each.name == link.name)
-    others = [link_of(node, each) for each in function.interfaces if each != own]
+    (own,) = (interface for interface in function.interfaces if interface.name == link.name)
+    others = [link_of(node, interface) for interface in function.interfaces if interface != own]
     return Origin(
-        _binding(host, function.address),
-        not others and not has_interface_away(host, function),
-        own.dev_port,
-        link.port_name,
-        tuple(other.ifindex for other in others if other),
+        binding=_binding(host, function.address),
+        alone=not others and not has_interface_away(host, function),
+        dev_port=own.dev_port,
+        port_name=link.port_name,
+        others=tuple(other.ifindex for other in others if other),
     )
 
 
@@ -37,44 +37,51 @@ def in_pod(links: Sequence[Link], saved: SavedLink) -> Link | None:
     possible = [link for link in links if _may_be(link, saved)]
     if link := _by_mac(possible, saved):
         return link
-    if saved.pci_address and len(possible) == 1:
-        alone = saved.origin is None or saved.origin.alone
-        return possible[0] if alone or possible[0].ifindex == saved.index else None
-    return None
+    if not saved.pci_address or len(possible) != 1:
+        return None
+    (only,) = possible
+    return only if saved.origin.alone or only.ifindex == saved.index else None
 
 
 def on_node(host: Host, node: Socket, address: str, saved: SavedLink) -> Link | None:
     """Among the interfaces of the PCI function at `address`."""
-    if (function := pci_function(host, address)) is None:
+    function = pci_function(host, address)
+    if function is None:
         return None
-    links = [(each, link) for each in function.interfaces if (link := link_of(node, each))]
-    sole = len(function.interfaces) == 1 and not has_interface_away(host, function)
-    return among(links, saved, sole, bool(function.physfn), is_rebound(host, address, saved))
+    shown = [(interface, link_of(node, interface)) for interface in function.interfaces]
+    return among(
+        [(interface, link) for interface, link in shown if link],
+        saved,
+        sole=len(function.interfaces) == 1 and not has_interface_away(host, function),
+        virtual=bool(function.physfn),
+        binding=_binding(host, address),
+    )
 
 
 def among(
-    links: Sequence[tuple[Interface, Link]], saved: SavedLink, sole: bool, virtual: bool, rebound: bool
+    links: Sequence[tuple[Interface, Link]], saved: SavedLink, sole: bool, virtual: bool, binding: int
 ) -> Link | None:
     """`links` are what the node sees of one function. `sole`: it has one interface, in all namespaces."""
     origin = saved.origin
     possible = [
         link
         for interface, link in links
-        if _may_be(link, saved)
-        and (origin is None or (interface.dev_port == origin.dev_port and link.ifindex not in origin.others))
+        if _may_be(link, saved) and origin.dev_port in (None, interface.dev_port)
+        if link.ifindex not in origin.others
     ]
     if link := _by_mac(possible, saved):
         return link
     if len(possible) != 1 or possible[0].kind:
         return None
+    (only,) = possible
     # A card that is bound anew with another permanent MAC is another card. A virtual function is not.
-    was_sole = origin.alone and (virtual or not rebound) if origin else virtual
-    return possible[0] if possible[0].ifindex == saved.index or (sole and was_sole) else None
+    is_same_function = virtual or binding == origin.binding
+    return only if only.ifindex == saved.index or (sole and origin.alone and is_same_function) else None
 
 
 def is_rebound(host: Host, address: str, saved: SavedLink) -> bool:
     """Whether the driver has let go of the function since, which destroys its links in every namespace."""
-    return saved.origin is not None and saved.origin.binding != _binding(host, address)
+    return saved.origin.binding not in (None, _binding(host, address))
 
 
 def has_new_mac(host: Host, address: str, saved: SavedLink, link: Link) -> bool:
@@ -83,7 +90,8 @@ def has_new_mac(host: Host, address: str, saved: SavedLink, link: Link) -> bool:
 
 
 def is_destroyed(host: Host, address: str, saved: SavedLink) -> bool:
-    if (function := pci_function(host, address)) is None:
+    function = pci_function(host, address)
+    if function is None:
         return bool(host.listdir(DEVICES))  # otherwise this is not the node's sysfs
     return not may_have_interface(function.driver) or is_rebound(host, address, saved)
 
@@ -95,8 +103,7 @@ def _binding(host: Host, address: str) -> int:
 
 
 def _may_be(link: Link, saved: SavedLink) -> bool:
-    same_port = saved.origin is None or link.port_name == saved.origin.port_name
-    return same_port and saved.pci_address in ("", link.pci_address)
+    return saved.origin.port_name in (None, link.port_name) and saved.pci_address in ("", link.pci_address)
 
 
 def _by_mac(links: Sequence[Link], saved: SavedLink) -> Link | None:

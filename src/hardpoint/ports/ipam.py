@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import ipaddress
 import logging
 import os
 import subprocess
@@ -73,15 +74,20 @@ def take(lease: Lease) -> Lease:
     answer = _run(lease, "ADD", "take a lease")
     try:
         result = msgspec.json.decode(answer, type=_Result)
-        addresses = [parse_address(each.address, repr(each.address[:60])) for each in result.ips]
-        # By CNI's convention, a route without a gateway goes through that of the address.
-        gateways = {":" in each.address: each.gateway for each in reversed(result.ips) if each.gateway}
-        routes = [Route(each.dst, each.gw or gateways.get(":" in each.dst)) for each in result.routes or ()]
+        addresses = [str(parse_address(ip.address, repr(ip.address[:60]))) for ip in result.ips]
+        routes = [Route(route.dst, _gateway(route, result.ips)) for route in result.routes or ()]
         if not addresses:
             raise ValueError("it has no address")
     except ValueError as error:
         raise ValueError(f"cannot use the answer of the IPAM plugin {lease.ipam['type']}: {error}") from error
-    return replace(lease, addresses=tuple(map(str, addresses)), routes=tuple(routes))
+    return replace(lease, addresses=tuple(addresses), routes=tuple(routes))
+
+
+def _gateway(route: _Route, ips: list[_Ip]) -> str | None:
+    """By CNI's convention, a route without one goes through that of the address. All zeros means on-link."""
+    of_family = (ip.gateway for ip in ips if ip.gateway and (":" in ip.address) == (":" in route.dst))
+    gateway = route.gw or next(of_family, None)
+    return gateway if gateway and not ipaddress.ip_address(gateway).is_unspecified else None
 
 
 def release(lease: Lease) -> None:
@@ -96,33 +102,9 @@ def release(lease: Lease) -> None:
 
 
 def _run(lease: Lease, command: str, step: str) -> bytes:
-    config = {"cniVersion": _VERSION, "name": _NETWORK, "type": _NETWORK, "ipam": lease.ipam}
-    environment = {
-        "PATH": os.environ.get("PATH", os.defpath),
-        "CNI_COMMAND": command,
-        "CNI_CONTAINERID": lease.container_id,
-        "CNI_NETNS": lease.netns if command == "ADD" else "",  # by then, the path may be another's
-        "CNI_IFNAME": lease.interface,
-        "CNI_PATH": lease.directory,
-        "CNI_ARGS": ";".join(map("=".join, {"IgnoreUnknown": "1", **lease.pod}.items())),
-    }
     failed = f"cannot {step} through the IPAM plugin {lease.ipam['type']}"
     try:
-        with open(lease.plugin, "rb") as lock:
-            # An ADD can outlive a killed agent. It keeps this lock, so that no DEL overtakes it.
-            if lease.addresses is None:
-                fcntl.flock(lock, fcntl.LOCK_SH if command == "ADD" else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if command != "ADD":
-                fcntl.flock(lock, fcntl.LOCK_UN)
-            done = subprocess.run(
-                [lease.plugin],
-                input=msgspec.json.encode(config),
-                env=environment,
-                capture_output=True,
-                timeout=SECONDS,
-                check=False,
-                pass_fds=[lock.fileno()],
-            )
+        done = _execute(lease, command)
     except BlockingIOError:
         raise OSError(errno.EAGAIN, f"{failed}: an earlier call is still running") from None
     except subprocess.TimeoutExpired:
@@ -136,6 +118,38 @@ def _run(lease: Lease, command: str, step: str) -> bytes:
         failure = msgspec.json.decode(done.stdout, type=_Failure)
     except ValueError:
         failure = _Failure(0, f"exit status {done.returncode}", done.stderr.decode(errors="replace"))
-    why = " ".join("; ".join(filter(None, (failure.msg, failure.details))).split())[:500]
-    passing = failure.code == _TRY_AGAIN or done.returncode < 0
-    raise (OSError if passing else _RefusedError)(errno.EIO, f"{failed}: {why}")
+    message = "; ".join(part for part in (failure.msg, failure.details) if part)
+    one_line = " ".join(message.split())[:500]
+    may_pass = failure.code == _TRY_AGAIN or done.returncode < 0
+    kind = OSError if may_pass else _RefusedError
+    raise kind(errno.EIO, f"{failed}: {one_line}")
+
+
+def _execute(lease: Lease, command: str) -> "subprocess.CompletedProcess[bytes]":
+    config = {"cniVersion": _VERSION, "name": _NETWORK, "type": _NETWORK, "ipam": lease.ipam}
+    arguments = {"IgnoreUnknown": "1", **lease.pod}
+    environment = {
+        "PATH": os.environ.get("PATH", os.defpath),
+        "CNI_COMMAND": command,
+        "CNI_CONTAINERID": lease.container_id,
+        "CNI_NETNS": lease.netns if command == "ADD" else "",  # by then, the path may be another's
+        "CNI_IFNAME": lease.interface,
+        "CNI_PATH": lease.directory,
+        "CNI_ARGS": ";".join(f"{key}={value}" for key, value in arguments.items()),
+    }
+    with open(lease.plugin, "rb") as lock:
+        # An ADD can outlive a killed agent. It keeps this lock, so that no DEL overtakes it.
+        if command == "ADD":
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        elif lease.addresses is None:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+        return subprocess.run(
+            [lease.plugin],
+            input=msgspec.json.encode(config),
+            env=environment,
+            capture_output=True,
+            timeout=SECONDS,
+            check=False,
+            pass_fds=[lock.fileno()],
+        )

@@ -5,9 +5,8 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-from hardpoint.linux.netlink import Socket, connect
-
 _CLONE_NEWNET = 0x40000000
+_OWN = "/proc/thread-self/ns/net"
 
 
 @contextlib.contextmanager
@@ -19,8 +18,9 @@ def open_netns(path: str, inode: int | None = None) -> Iterator[int | None]:
         yield None
         return
     try:
-        status, ours = os.fstat(descriptor), os.stat("/proc/thread-self/ns/net")
-        yield descriptor if status.st_dev == ours.st_dev and inode in (None, status.st_ino) else None
+        status = os.fstat(descriptor)
+        is_namespace = status.st_dev == os.stat(_OWN).st_dev
+        yield descriptor if is_namespace and inode in (None, status.st_ino) else None
     finally:
         os.close(descriptor)
 
@@ -28,28 +28,12 @@ def open_netns(path: str, inode: int | None = None) -> Iterator[int | None]:
 @contextlib.contextmanager
 def inside(namespace: int) -> Iterator[int]:
     """Put this thread, and no other, in `namespace`. Gives the namespace that it came from."""
-    with open("/proc/thread-self/ns/net", "rb") as previous:
+    with open(_OWN, "rb") as previous:
         _setns(namespace)
         try:
             yield previous.fileno()
         finally:
             _setns(previous.fileno())
-
-
-@contextlib.contextmanager
-def enter(namespace: int) -> Iterator[tuple[Socket, int]]:
-    """As `inside`, and gives a socket there first."""
-    with inside(namespace) as previous, connect() as netlink:
-        yield netlink, previous
-
-
-@contextlib.contextmanager
-def connect_in(namespace: int) -> Iterator[Socket]:
-    """A socket there, for a thread that stays where it is."""
-    with contextlib.ExitStack() as stack:
-        with inside(namespace):
-            netlink = stack.enter_context(connect())
-        yield netlink
 
 
 def _setns(namespace: int) -> None:

@@ -3,10 +3,10 @@
 import ipaddress
 import re
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from hardpoint._util.shapes import Json
 
@@ -54,11 +54,7 @@ class Network(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     def __post_init__(self) -> None:
         _check(self.name, self.vlan, self.routes)
         if self.ipam is not None:
-            plugin = self.ipam.get("type")
-            if not (isinstance(plugin, str) and re.fullmatch(r"\w[-\w.]{0,99}", plugin, re.ASCII)):
-                raise ValueError(
-                    "ipam: type must be a plugin's file name in --cni-bin-dir, such as host-local"
-                )
+            _check_plugin(self.ipam.get("type"))
 
 
 class PortNetwork(Network, frozen=True, kw_only=True):
@@ -84,18 +80,20 @@ class PortConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
         for text in self.addresses or ():
             parse_address(text, f"addresses: {text[:60]!r}")
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
 
 def resolve(network: Network, configs: Iterable[PortConfig] = ()) -> PortNetwork:
     """Key by key, and the last one wins. `addresses` take the place of `ipam`. Raises ValueError."""
     keys = asdict(network)
     for config in configs:
-        keys |= {key: value for key, value in asdict(config).items() if value is not None}
+        keys |= config.given
         if config.addresses is not None:
+            keys["addresses"] = tuple(str(ipaddress.ip_interface(text)) for text in config.addresses)
             keys["ipam"] = None
-    resolved = PortNetwork(**keys)
-    return replace(
-        resolved, addresses=tuple(str(ipaddress.ip_interface(each)) for each in resolved.addresses)
-    )
+    return PortNetwork(**keys)
 
 
 def parse_address(text: str, subject: str) -> IpInterface:
@@ -116,6 +114,16 @@ def link_name(port: str, vlan: int | None) -> str:
 
 def _is_assignable(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
     return not (address.is_multicast or address.is_unspecified or address.is_loopback)
+
+
+def _check_plugin(plugin: object) -> None:
+    if not (isinstance(plugin, str) and re.fullmatch(r"\w[-\w.]{0,99}", plugin, re.ASCII)):
+        raise ValueError("ipam: type must be a plugin's file name in --cni-bin-dir, such as host-local")
+    if plugin == "whereabouts":
+        raise ValueError(
+            "ipam: whereabouts frees every lease that Multus has not written into the pod's network-status, "
+            "so another pod would get a live address; use dhcp, or host-local with a range for each node"
+        )
 
 
 def _check(name: str | None, vlan: int | None, routes: tuple[Route, ...]) -> None:

@@ -1,18 +1,19 @@
-"""Sets up a port's network inside its pod, and takes it down. Every step may be repeated."""
+"""Sets up a port's network in its pod, and takes it down. Each step may be repeated."""
 
 import errno
 import ipaddress
+import logging
 import socket
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from hardpoint.linux import netlink as net
-from hardpoint.linux.netlink import Link, Socket, attempting
-from hardpoint.ports import devconf, network
-from hardpoint.ports.restore import add_address, add_route
-from hardpoint.ports.saved_link import Address, InPod, Route, SavedLink
+from hardpoint.ports import links, sysctls
+from hardpoint.ports.links import Link, Socket, attempting
+from hardpoint.ports.network import link_name
+from hardpoint.ports.record import InPod, LinkAddress, LinkRoute, SavedLink
+
+log = logging.getLogger(__name__)
 
 _MAIN, _LOCAL = 254, 255
 _TABLES = 10_000  # a link's own routing table is this plus its index
@@ -20,8 +21,7 @@ _RULE_PRIORITY = 10_000
 _STATIC, _LINK_SCOPE = 4, 253
 _AFTER_DEFAULT = 10_000  # a metric that loses to the pod's own default route
 _IPV6_METRIC, _IPV6_MULTICAST_METRIC = 1024, 255  # the kernel's routes to ff00::/8 have 256
-_RP_FILTER, _ARP_ANNOUNCE, _ARP_IGNORE = 8, 18, 19
-_STRICT, _LOOSE = 1, 2
+_OFF, _LOOSE = 0, 2  # values of rp_filter
 
 
 def raise_links(pod: Socket, port: Link, wanted: InPod) -> Link:
@@ -33,38 +33,68 @@ def raise_links(pod: Socket, port: Link, wanted: InPod) -> Link:
     _set_up(pod, port)
     if not vlan:
         return port
-    if not any(each.vlan == vlan for each in _vlans(pod, port)):
-        name = network.link_name(wanted.name, vlan)
+    if not any(link.vlan == vlan for link in _vlans(pod, port)):
+        name = link_name(wanted.name, vlan)
         with attempting(f"add the VLAN link {name}"):
             pod.link("add", ifname=name, kind="vlan", link=port.ifindex, vlan_id=vlan)
-    link = next(each for each in _vlans(pod, port) if each.vlan == vlan)
-    _set_up(pod, link)
-    return link
+    tagged = next(link for link in _vlans(pod, port) if link.vlan == vlan)
+    _set_up(pod, tagged)
+    return tagged
 
 
-def configure(pod: Socket, port: Link, link: Link, saved: SavedLink, wanted: InPod) -> None:
-    """What is kept goes on `port`, as on the node, and the rest on `link`."""
-    if wanted.network.keep:
-        # Nothing in the pod renews a lease, or makes the route to a subnet. A label is of the old name.
-        kept = [Address(it.local, it.prefix, it.scope, 0, it.peer, it.broadcast) for it in saved.addresses]
-        own = {it.local for it in kept}  # another interface's address stays on the node
-        _add(pod, port, kept, [it if it.source in own else replace(it, source=None) for it in saved.routes])
-    given = [
-        Address(str(each.ip), each.network.prefixlen) for each in map(ipaddress.ip_interface, wanted.given)
+def add_kept(pod: Socket, port: Link, saved: SavedLink) -> None:
+    """The addresses and routes that the port had on the node. This and the next two run inside the pod."""
+    # Nothing in the pod renews a lease, or makes the route to a subnet. A label is of the old name.
+    kept = [
+        LinkAddress(
+            address.local, address.prefix, address.scope, peer=address.peer, broadcast=address.broadcast
+        )
+        for address in saved.addresses
     ]
+    own = {address.local for address in kept}  # another interface's address stays on the node
+    routes = [route if route.source in own else replace(route, source=None) for route in saved.routes]
+    _add(pod, port, kept, routes)
+
+
+def add_given(pod: Socket, link: Link, wanted: InPod) -> None:
+    """The addresses and routes of the config, the pod and the lease."""
+    parsed = map(ipaddress.ip_interface, wanted.given)
+    addresses = [LinkAddress(str(address.ip), address.network.prefixlen) for address in parsed]
     routes = [*wanted.network.routes, *(wanted.lease.routes if wanted.lease else ())]
     routes.sort(key=lambda route: bool(route.gw))  # a gateway needs a route to it first
-    _add(pod, link, given, [_route(each.dst, each.gw) for each in routes])
+    _add(pod, link, addresses, [_route(route.dst, route.gw) for route in routes])
+
+
+def accept_any_source(pod: Socket, link: Link) -> None:
+    """Turns off the link's rp_filter, and leaves that of the pod's other links as it is.
+
+    A strict filter drops a feed whose source the pod would reach by its default route. A loose one still
+    drops it if the link has no address, or the pod no route. The kernel goes by the higher of the link's
+    value and that of `all`.
+    """
+    try:
+        overall = int(sysctls.read("ipv4/conf/all/rp_filter"))
+        if overall:
+            for name in ("default", *(other.name for other in links.all_links(pod))):
+                path = f"ipv4/conf/{name}/rp_filter"
+                sysctls.write(path, str(max(overall, int(sysctls.read(path)))))
+            sysctls.write("ipv4/conf/all/rp_filter", str(_OFF))
+    except OSError as error:
+        log.warning("%s may drop multicast: %s", link.name, error.strerror)
+        sysctls.set_ipv4(link.ifindex, {sysctls.RP_FILTER: _LOOSE})
+    else:
+        sysctls.set_ipv4(link.ifindex, {sysctls.RP_FILTER: _OFF})
 
 
 def take_down(pod: Socket, port: Link) -> None:
     """Removes what would stay behind the port. A VLAN link would even go on carrying its traffic."""
     vlans = _vlans(pod, port)
-    tables = {_TABLES + each.ifindex for each in (port, *vlans)}
+    tables = {_TABLES + link.ifindex for link in (port, *vlans)}
     for family in (socket.AF_INET, socket.AF_INET6):
         with attempting("remove a routing rule", fine=errno.EOPNOTSUPP):
             for rule in list(pod.get_rules(family=family)):
-                if rule["family"] == family and (table := rule.get_attr("FRA_TABLE")) in tables:
+                table = rule.get_attr("FRA_TABLE")
+                if rule["family"] == family and table in tables:
                     pod.rule("del", family=family, table=table, priority=rule.get_attr("FRA_PRIORITY"))
     for link in vlans:
         with attempting(f"remove the VLAN link {link.name!r}", fine=errno.ENODEV):
@@ -72,7 +102,7 @@ def take_down(pod: Socket, port: Link) -> None:
 
 
 def _vlans(pod: Socket, port: Link) -> list[Link]:
-    return [each for each in net.links(pod) if each.kind == "vlan" and each.parent == port.ifindex]
+    return [link for link in links.all_links(pod) if link.kind == "vlan" and link.parent == port.ifindex]
 
 
 def _set_up(pod: Socket, link: Link) -> None:
@@ -81,35 +111,42 @@ def _set_up(pod: Socket, link: Link) -> None:
             pod.link("set", index=link.ifindex, state="up")
 
 
-def _route(destination: str, gateway: str | None = None) -> Route:
+def _route(destination: str, gateway: str | None = None) -> LinkRoute:
     place = ipaddress.ip_network(destination, strict=False)
     if place.version == 6:
-        return Route(socket.AF_INET6, str(place), _MAIN, _STATIC, gateway=gateway)
-    return Route(socket.AF_INET, str(place), _MAIN, _STATIC, 0 if gateway else _LINK_SCOPE, gateway=gateway)
+        return LinkRoute(socket.AF_INET6, str(place), _MAIN, _STATIC, gateway=gateway)
+    return LinkRoute(
+        socket.AF_INET, str(place), _MAIN, _STATIC, 0 if gateway else _LINK_SCOPE, gateway=gateway
+    )
 
 
-def _add(pod: Socket, link: Link, addresses: Sequence[Address], routes: Sequence[Route]) -> None:
+def _add(pod: Socket, link: Link, addresses: Sequence[LinkAddress], routes: Sequence[LinkRoute]) -> None:
     """What is sent from one of the addresses leaves by this link, though another is on the same subnet."""
     table = _TABLES + link.ifindex
-    if any(":" not in each.local for each in addresses):
-        _answer_for_itself(pod, link)
+    if any(":" not in address.local for address in addresses):
+        # By default, Linux answers ARP for any of its addresses on any link.
+        sysctls.set_ipv4(link.ifindex, {sysctls.ARP_IGNORE: 1, sysctls.ARP_ANNOUNCE: 2})
     for address in addresses:
-        add_address(pod, link, address, at_once=True)
-    routed = [each for each in addresses if not each.local.startswith("fe80:")]
-    for subnet in dict.fromkeys(_route(f"{each.peer or each.local}/{each.prefix}") for each in routed):
-        add_route(pod, link, replace(subnet, table=table))
+        links.add_address(pod, link, address, at_once=True)
+    routable = [address for address in addresses if not address.local.startswith("fe80:")]
+    subnets = [_route(f"{address.peer or address.local}/{address.prefix}") for address in routable]
+    for subnet in dict.fromkeys(subnets):
+        links.add_route(pod, link, replace(subnet, table=table))
     for route in routes:
-        for placed in _placed(route, link, table if routed else None):
-            add_route(pod, link, placed)
-    for address in routed:
-        family, bits = (socket.AF_INET6, 128) if ":" in address.local else (socket.AF_INET, 32)
-        with attempting(f"add the routing rule for {address.local}", fine=errno.EEXIST):
-            pod.rule(
-                "add", family=family, src=address.local, src_len=bits, table=table, priority=_RULE_PRIORITY
-            )
+        for placed in _placed(route, link, table if routable else None):
+            links.add_route(pod, link, placed)
+    for address in routable:
+        _add_rule(pod, address.local, table)
 
 
-def _placed(route: Route, link: Link, table: int | None) -> Iterator[Route]:
+def _add_rule(pod: Socket, source: str, table: int) -> None:
+    family, bits = (socket.AF_INET6, 128) if ":" in source else (socket.AF_INET, 32)
+    with attempting(f"add the routing rule for {source}", fine=errno.EEXIST):
+        pod.rule("add", family=family, src=source, src_len=bits, table=table, priority=_RULE_PRIORITY)
+
+
+def _placed(route: LinkRoute, link: Link, table: int | None) -> Iterator[LinkRoute]:
+    """The route as it goes into the link's own `table`, and into the pod's."""
     place = ipaddress.ip_network(route.destination)
     if place.version == 6 and place.is_multicast:  # every link has ff00::/8 in the table that comes first
         yield replace(route, table=_LOCAL, priority=_IPV6_MULTICAST_METRIC)
@@ -124,13 +161,3 @@ def _placed(route: Route, link: Link, table: int | None) -> Iterator[Route]:
         yield replace(route, priority=_IPV6_METRIC + link.ifindex)
     else:
         yield route
-
-
-def _answer_for_itself(pod: Socket, link: Link) -> None:
-    """By default, Linux answers ARP for any of its addresses on any link."""
-    values = {_ARP_IGNORE: 1, _ARP_ANNOUNCE: 2}
-    # A strict filter drops a feed whose source the pod would reach by its default route.
-    filters = (Path(f"/proc/sys/net/ipv4/conf/{name}/rp_filter").read_text() for name in ("all", link.name))
-    if max(map(int, filters)) == _STRICT:
-        values[_RP_FILTER] = _LOOSE
-    devconf.change(pod, link, values)

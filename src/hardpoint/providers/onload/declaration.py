@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from hardpoint.api.declaration import Declaration, Pod, ResourceName
 from hardpoint.api.model import Finding
+from hardpoint.ports.requests import ANNOTATION
 from hardpoint.providers.onload.settings import PORT_RESOURCE, SHARED_RESOURCE
 
 _NETWORKS = "k8s.v1.cni.cncf.io/networks"
@@ -23,14 +24,13 @@ DECLARATION = Declaration(
 def mistakes(pod: Pod) -> Iterator[Finding]:
     from difflib import get_close_matches
 
-    from hardpoint.providers.onload.addresses import ANNOTATION
-
     host_network = pod.manifest["spec"].get("hostNetwork")
     keys = {key.lower(): key for key in sorted(pod.annotations)}
+    near = get_close_matches(ANNOTATION, keys, n=1, cutoff=0.8)
     if ANNOTATION in pod.annotations and host_network:
         cause = "is ignored: a hostNetwork pod sees its port where it is"
         yield Finding("warning", ANNOTATION, cause, "Remove hostNetwork, or set the address on the node.")
-    elif ANNOTATION not in pod.annotations and (near := get_close_matches(ANNOTATION, keys, 1, 0.8)):
+    elif ANNOTATION not in pod.annotations and near:
         cause = f"the annotation {keys[near[0]]} gives the port no address"
         yield Finding("warning", ANNOTATION, cause, f"Write {ANNOTATION}, and create the pod again.")
     for container, asked in pod.limits.items():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import PciFunction, interface_problem, pci_functions
-from hardpoint.ports.provider import attributes_of
+from hardpoint.ports.offers import attributes_of
 
 DRIVER = "sfc"
 
@@ -46,12 +46,10 @@ class Port(NamedTuple):
         """Empty while it has no interface in the node's network namespace."""
         return self.interface.name
 
-    def showing(self, *interfaces: Interface) -> "Port":
-        return self._replace(function=self.function.with_interfaces(*interfaces))
-
     def by_interface(self) -> list["Port"]:
         """Once for each interface: an X3522 with DSFP cables has two to a function."""
-        return [self.showing(each) for each in self.function.interfaces] or [self]
+        functions = [self.function.with_interfaces(interface) for interface in self.function.interfaces]
+        return [Port(function, self.model) for function in functions] or [self]
 
     @property
     def problem(self) -> str:
@@ -71,16 +69,11 @@ def driver_warning(host: Host, port: Port) -> str:
     """Why Onload cannot accelerate a port that is on the node; empty if it can."""
     driver = port.function.driver
     # Onload's own sfc has a version such as 5.3.16.1004. The kernel's has none, or on old kernels 4.1.
-    ours = (
-        driver in (DRIVER, "sfc_ef100") and (host.read(f"/sys/module/{DRIVER}/version") or "").count(".") > 1
-    )
+    is_onloads_version = (host.read(f"/sys/module/{DRIVER}/version") or "").count(".") > 1
+    if not port.name or driver == "xilinx_efct" or (driver in (DRIVER, "sfc_ef100") and is_onloads_version):
+        return ""
     # Onload has a directory there for each interface that it has taken, by its driver or for AF_XDP.
-    if (
-        not port.name
-        or ours
-        or driver == "xilinx_efct"
-        or host.exists(f"/proc/driver/sfc_resource/{port.name}")
-    ):
+    if host.exists(f"/proc/driver/sfc_resource/{port.name}"):
         return ""
     which = f"the kernel's own {DRIVER} driver" if driver == DRIVER else f"the {driver} driver"
     return (

@@ -9,7 +9,9 @@ from msgspec import Meta, Struct
 from hardpoint._util.shapes import shape
 from hardpoint.api.model import Device, check_resource_name
 from hardpoint.ports.network import Network
-from hardpoint.ports.provider import PortProvider, variable_suffix
+from hardpoint.ports.offers import variable_suffix
+from hardpoint.ports.provider import PortProvider
+from hardpoint.ports.requests import PortPool
 from hardpoint.providers.onload.ports import DRIVER, Port
 from hardpoint.providers.selectors import Pattern
 
@@ -19,15 +21,15 @@ PORT_RESOURCE = "solarflare/smartNIC"
 Text = Annotated[str, Meta(max_length=1024)]
 
 
-class Pool(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+class PoolEntry(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     name: str  # a resource name, or its last part
     ports: tuple[str, ...]
-    # None: as the section says.
+    # Where one of these is None, the section's setting holds.
     network: Network | None = None
     address_annotation: bool | None = None
 
 
-class Settings(PortProvider, frozen=True):
+class OnloadSettings(PortProvider, frozen=True):
     driver = DRIVER
 
     mode: Literal["shared", "exclusive", "multus"] = "shared"
@@ -40,7 +42,7 @@ class Settings(PortProvider, frozen=True):
     shared_queues: bool = False
     host_onload_path: Text = "/opt/onload"
     # Whole ports only:
-    pools: tuple[Pool, ...] = ()
+    pools: tuple[PoolEntry, ...] = ()
     socket_name: Text = "sfcNIC"
     # Exclusive mode only:
     network: Network | None = None
@@ -74,26 +76,26 @@ class Settings(PortProvider, frozen=True):
             Pattern.parse(text)
 
     def _check_names(self) -> None:
+        key = self.annotation_key
         try:
-            check_resource_name(
-                self.annotation_key if "/" in self.annotation_key else f"a/{self.annotation_key}"
-            )
+            check_resource_name(key if "/" in key else f"a/{key}")
         except ValueError:
             raise ValueError(
-                f"annotationKey {self.annotation_key!r} is not an annotation's key; write up to 63 letters, "
+                f"annotationKey {key!r} is not an annotation's key; write up to 63 letters, "
                 "digits, '-', '_' and '.', after an optional domain and '/'"
             ) from None
         check_resource_name(self.resource)
         taken: set[str] = set()
         for pool in self.pools:
-            check_resource_name(name := self.resource_of(pool))
-            if variable_suffix(name) in taken or (
-                name != self.resource and variable_suffix(name) == variable_suffix(self.resource)
-            ):
+            resource = self.resource_of(pool)
+            check_resource_name(resource)
+            suffix = variable_suffix(resource)
+            mimics_the_section = resource != self.resource and suffix == variable_suffix(self.resource)
+            if suffix in taken or mimics_the_section:
                 raise ValueError(f"pool {pool.name} repeats a name, but for case or punctuation; rename it")
             if not pool.ports:
                 raise ValueError(f"pool {pool.name} has no ports; list some")
-            taken.add(variable_suffix(name))
+            taken.add(suffix)
 
     def _check_match(self) -> None:
         try:
@@ -108,6 +110,11 @@ class Settings(PortProvider, frozen=True):
         return self.resource_name or (SHARED_RESOURCE if self.mode == "shared" else PORT_RESOURCE)
 
     @property
+    def resources(self) -> list[str]:
+        """Those of its pools, and that of the ports that no pool names."""
+        return list(dict.fromkeys([*map(self.resource_of, self.pools), self.resource]))
+
+    @property
     def selectors(self) -> tuple[str, ...]:
         return *self.exclude, *(text for pool in self.pools for text in pool.ports)
 
@@ -117,7 +124,7 @@ class Settings(PortProvider, frozen=True):
             return ("sfc-deviceplugin.sock",)
         return (f"{glob.escape(self.socket_name)}-[0-9]*.sock",)
 
-    def resource_of(self, pool: Pool) -> str:
+    def resource_of(self, pool: PoolEntry) -> str:
         return pool.name if "/" in pool.name else f"{self.resource.partition('/')[0]}/{pool.name}"
 
     def wants(self, port: Port) -> bool:
@@ -127,21 +134,19 @@ class Settings(PortProvider, frozen=True):
         pools = (self.resource_of(pool) for pool in self.pools if _any_matches(pool.ports, port))
         return next(pools, self.resource)
 
-    def pool_named(self, resource: str) -> Pool:
+    def entry_for(self, resource: str) -> PoolEntry | None:
+        return next((pool for pool in self.pools if self.resource_of(pool) == resource), None)
+
+    def pool_named(self, resource: str) -> PortPool:
         """With the section's settings filled in. The ports that no pool names are one too."""
-        rest = Pool(self.resource.partition("/")[2], ())
-        pool = next((pool for pool in self.pools if self.resource_of(pool) == resource), rest)
-        allowed = self.address_annotation if pool.address_annotation is None else pool.address_annotation
-        return Pool(pool.name, pool.ports, pool.network or self.network, allowed)
+        entry = self.entry_for(resource) or PoolEntry(self.resource.partition("/")[2], ())
+        annotation = self.address_annotation if entry.address_annotation is None else entry.address_annotation
+        return PortPool(entry.name, entry.network or self.network or Network(), annotation)
 
-    def pool_of(self, device: Device) -> Pool:
+    def pool_of(self, device: Device) -> PortPool:
         name = device.attributes.get("pool")
-        return self.pool_named(
-            next((self.resource_of(it) for it in self.pools if it.name == name), self.resource)
-        )
-
-    def network_of(self, device: Device) -> Network:
-        return self.pool_of(device).network or Network()
+        resources = (self.resource_of(pool) for pool in self.pools if pool.name == name)
+        return self.pool_named(next(resources, self.resource))
 
 
 def _any_matches(selectors: tuple[str, ...], port: Port) -> bool:

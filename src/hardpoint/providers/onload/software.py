@@ -22,7 +22,8 @@ _RELOAD = "run `onload_tool reload`"
 
 # The library is megabytes long, and is looked at in every scan.
 _last_banner: dict[tuple[int, ...], str | None] = {}
-_last_server = ""  # a node has thousands of processes
+# A node has thousands of processes, so the one that was the server last time is tried first.
+_last_server = ""
 
 
 class Software(Struct, frozen=True):
@@ -37,11 +38,16 @@ def system_libraries(host: Host) -> list[str]:
     return ["/usr/lib64", *host.glob("/usr/lib/*-linux-gnu")]
 
 
+def is_file(host: Host, path: str) -> bool:
+    status = host.stat(path)
+    return status is not None and stat.S_ISREG(status.st_mode)
+
+
 def examine(host: Host, directories: Sequence[str], expected: str | None = None) -> Software:
     """The library that counts is the first one in `directories`."""
     optional = [name for name in _OPTIONAL_DEVICES if host.is_device(f"/dev/{name}")]
     files = tuple(f"/dev/{name}" for name in (*REQUIRED_DEVICES, *optional))
-    directory = next((each for each in directories if host.exists(f"{each}/libonload.so")), "")
+    directory = next((place for place in directories if host.exists(f"{place}/libonload.so")), "")
     library = f"{directory}/libonload.so"
     built = _library_version(host, library) if directory else None
     loaded = (host.read_bytes(f"{MODULE}/version") or b"").decode(errors="replace").removesuffix("\n")
@@ -95,11 +101,14 @@ def _device_problems(host: Host) -> Iterator[str]:
     majors = {name: int(major) for major, name in re.findall(r"^ *([0-9]+) (\S+)$", characters, re.MULTILINE)}
     for name in REQUIRED_DEVICES:
         path = f"/dev/{name}"
+        problem = host.device_problem(path)
+        status = host.stat(path)
+        major = os.major(status.st_rdev) if status else 0
         if name not in majors:
             yield f"/proc/devices lists no {name} driver: {_RELOAD}"
-        elif problem := host.device_problem(path):
+        elif problem:
             yield problem if host.exists(path) else f"{problem}: {_RELOAD}"
-        elif (status := host.stat(path)) and (major := os.major(status.st_rdev)) not in (0, majors[name]):
+        elif major not in (0, majors[name]):
             yield f"{path} has major {major}, and its driver now has {majors[name]}: remove it, {_RELOAD}"
 
 

@@ -1,15 +1,15 @@
 """Any PCI function: SR-IOV, VFIO, UIO and RDMA. Each entry of the config's list is one resource."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import asdict
 
-from hardpoint.api.model import Device, Finding, Held, NetworkData, Sandbox, Scan
+from hardpoint.api.model import Device, Finding, Held, Scan
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
-from hardpoint.ports.network import Network, resolve
-from hardpoint.ports.provider import PortProvider, Wanted, attach_ports, check_claim, port_configs
+from hardpoint.ports.network import Network
+from hardpoint.ports.provider import PortProvider
+from hardpoint.ports.requests import PortPool
 from hardpoint.providers.pci.diagnosis import findings
 from hardpoint.providers.pci.scanning import EntryScan
 from hardpoint.providers.pci.settings import Settings
@@ -31,24 +31,8 @@ class Pci(Settings, frozen=True):
     def checks(self, host: Host) -> Iterator[Finding]:
         return findings(self, host)
 
-    def check_parameters(self, devices: Sequence[Device]) -> None:
-        check_claim([(device, self.network or Network()) for device in devices])
-
-    def attach(
-        self,
-        host: Host,
-        held: Held,
-        devices: Sequence[Device],
-        sandbox: Sandbox,
-        annotations: Mapping[str, str],
-        save: Callable[[Device, Any], None],
-    ) -> Mapping[str, NetworkData]:
-        network = self.network or Network()
-        ports = [
-            Wanted(device, str(device.attributes.get("driver", "")), resolve(network, port_configs(device)))
-            for device in devices
-        ]
-        return attach_ports(host, held, ports, sandbox, save)
+    def pool_of(self, device: Device) -> PortPool:
+        return PortPool(self.name, self.network or Network())
 
 
 class _InConfig(Pci, frozen=True, kw_only=True):

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from hardpoint.api.model import Device, DeviceNode, Grant, Hardware, Held, Resource, Scan
 from hardpoint.linux import rdma
-from hardpoint.linux.guards import HAS_VIRTUAL_FUNCTIONS, netns_problem
 from hardpoint.linux.host import Host
 from hardpoint.linux.in_use import REMEDY, InUse
+from hardpoint.linux.interface_use import HAS_VIRTUAL_FUNCTIONS, netns_problem
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import (
     PciFunction,
@@ -23,9 +23,8 @@ from hardpoint.linux.pci import (
 )
 from hardpoint.linux.sriov import ParentLinks
 from hardpoint.ports.network import Network
-from hardpoint.ports.provider import (
+from hardpoint.ports.offers import (
     Candidate,
-    PortProvider,
     Variables,
     as_before_the_move,
     attributes_of,
@@ -33,9 +32,9 @@ from hardpoint.ports.provider import (
     left_behind,
     offer,
 )
+from hardpoint.ports.provider import PortProvider
 from hardpoint.providers.pci.diagnosis import why_none_is_chosen
 from hardpoint.providers.pci.grants import VHOST_NET, Environment, FileFinder
-from hardpoint.providers.pci.guards import idle
 from hardpoint.providers.pci.settings import Settings
 from hardpoint.providers.selectors import Selector
 
@@ -81,16 +80,13 @@ class EntryScan:
             return Scan(warnings=[f"{name}: no function is offered: {why}"], missing={name: why})
         if self._entry.moves:
             # It is loaded now, so that the first pod's start does not wait for it.
-            import_module("hardpoint.ports.move")
+            import_module("hardpoint.ports.lending")
 
         refusals = self._served_by_others(list(chosen))
         # A pod that asks for one of a pool must not be given the card, which resets the others.
         refusals |= {function.physfn: HAS_VIRTUAL_FUNCTIONS for function in chosen if function.parent}
-        unused = idle(host, ports)
         candidates = [
-            self._candidate(
-                function, selector, refusals.get(function.address, ""), function.address in unused
-            )
+            self._candidate(function, selector, refusals.get(function.address, ""))
             for function, selector in chosen.items()
         ]
         offered, left_out = offer(host, self._held, candidates, self._entry.moves)
@@ -197,17 +193,15 @@ class EntryScan:
                 refusals.setdefault(address, f"is served by {owner}")
         return refusals
 
-    def _candidate(self, function: PciFunction, selector: Selector, refusal: str, unused: bool) -> Candidate:
-        described = self._as_offered(function, unused)
+    def _candidate(self, function: PciFunction, selector: Selector, refusal: str) -> Candidate:
+        described = self._as_offered(function)
         refusal = refusal or self._needed_by_node(function)
         if refusal:
-            return Candidate(described, self._name, Device(""), None, refusal, idle=True)
+            return Candidate(described, self._name, Device(""), None, refusal)
 
         base = self._base_device(described, selector)
         driver = "" if self._needs_interface(function, selector) else None
-        # An accelerator's parent can have an entry of its own, for the pod that sets it up.
-        is_no_port = not function.is_network and not described.interface_names
-        return Candidate(described, self._name, base, driver, idle=unused or is_no_port)
+        return Candidate(described, self._name, base, driver)
 
     def _needed_by_node(self, function: PciFunction) -> str:
         if self._entry.moves and function.rdma.soft and function.rdma.names:
@@ -237,9 +231,9 @@ class EntryScan:
             hardware=files.hardware,
         )
 
-    def _as_offered(self, function: PciFunction, unused: bool) -> PciFunction:
+    def _as_offered(self, function: PciFunction) -> PciFunction:
         """The function with the interface that its holder gets."""
-        if unused:
+        if function.parent and len(function.interface_names) == 1:
             # Only its carrier matters, which saves five reads. The kernel refuses this one for a link that
             # is down.
             name = function.interface_names[0]

@@ -1,0 +1,75 @@
+"""How a port is while a pod has it. The node hears nothing of that, so it is polled."""
+
+import enum
+import logging
+import socket
+import time
+from collections.abc import Mapping
+
+from hardpoint.api.model import Sandbox
+from hardpoint.linux.netdev import has_carrier, mac_of
+from hardpoint.ports import identity, links, netns, sysctls
+from hardpoint.ports.links import Link, Socket
+from hardpoint.ports.record import SavedLink
+
+log = logging.getLogger(__name__)
+
+CARRIER_SECONDS = 10  # a link trains for seconds after it is set up; the kubelet waits 30
+
+# By device ID: until when a missing carrier is only a link that is coming up. 0 once it has had one.
+_training: dict[str, float] = {}
+
+
+class PortFault(enum.Enum):
+    LEFT = enum.auto()  # the namespace lives on without it
+    NO_CARRIER = enum.auto()
+
+
+def note(device_id: str, link: Link) -> None:
+    """Call it with every look at the link. One that is down may be set up at any moment."""
+    if link.running:
+        _training[device_id] = 0
+    elif not link.up or device_id not in _training:
+        _training[device_id] = time.monotonic() + CARRIER_SECONDS
+
+
+def fault(device_id: str, saved: SavedLink, sandbox: Sandbox) -> PortFault | None:
+    with netns.open_netns(sandbox.netns, sandbox.netns_inode) as namespace:
+        if namespace is None:
+            return None
+        with netns.inside(namespace):
+            return _fault_here(device_id, saved)
+
+
+def await_carrier(pod: Socket, ports: Mapping[str, Link]) -> None:
+    """`ports` are by device ID. A port that has none in time holds up no container."""
+    deadline = time.monotonic() + CARRIER_SECONDS
+    while True:
+        waiting = []
+        for device_id, port in ports.items():
+            link = links.link_at(pod, port.ifindex)
+            note(device_id, link)
+            if not link.running:
+                waiting.append(link.name)
+        if not waiting:
+            return
+        if time.monotonic() > deadline:
+            names = ", ".join(waiting)
+            log.warning("%s: no carrier after %d s; the container starts anyway", names, CARRIER_SECONDS)
+            return
+        time.sleep(0.02)
+
+
+def _fault_here(device_id: str, saved: SavedLink) -> PortFault | None:
+    names = [name for _, name in socket.if_nameindex() if mac_of(name) == saved.mac]
+    if names and all(map(has_carrier, names)):  # this is nearly always so, and far cheaper than netlink
+        _training[device_id] = 0
+        return None
+    with links.connect() as pod:
+        link = identity.in_pod(links.all_links(pod), saved)
+    if link is None:
+        return PortFault.LEFT
+    if _training.get(device_id) == 0 and sysctls.families(link.ifindex).awaits_first_carrier:
+        del _training[device_id]  # the pod has set it down and up since the last look
+    note(device_id, link)
+    return None if link.running or time.monotonic() < _training[device_id] else PortFault.NO_CARRIER

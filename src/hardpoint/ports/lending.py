@@ -1,0 +1,106 @@
+"""Lends ports to a pod, watches them there, and takes them back. Each of these may be called again."""
+
+import contextlib
+import errno
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+
+from hardpoint.api.model import Attachment, Held, NetworkData, Sandbox
+from hardpoint.linux.host import Host, cni_bin_dir_of
+from hardpoint.ports import addresses, health, ipam, links, move, netns, record
+from hardpoint.ports.addresses import AddressReservation
+from hardpoint.ports.arrival import Arrival, Wanted
+from hardpoint.ports.health import PortFault
+from hardpoint.ports.record import SavedLink
+
+# A return has two halves, and is tried again until both are done. These are, by device ID and sandbox.
+_without_lease: set[tuple[str, Sandbox]] = set()
+_on_node: set[tuple[str, Sandbox]] = set()
+
+
+def lend(
+    host: Host, held: Held, ports: Sequence[Wanted], sandbox: Sandbox, save: Callable[[str, SavedLink], None]
+) -> dict[str, NetworkData]:
+    """As `Provider.attach`. `save` takes a device's ID."""
+    attachments = [held.attachments[port.id] for port in ports if port.id in held.attachments]
+    if any(attachment.claim and attachment.problem for attachment in attachments):
+        # Its containers run on, so a port that is still there stays as they have set it up.
+        there = {attachment.id for attachment in attachments if _fault(attachment) is not PortFault.LEFT}
+        ports = [port for port in ports if port.id not in there]
+        if not ports:
+            return {}
+    _without_lease.difference_update((port.id, sandbox) for port in ports)
+    _on_node.difference_update((port.id, sandbox) for port in ports)
+    records = {attachment.id: record.load(attachment.saved) for attachment in attachments}
+    with netns.open_netns(sandbox.netns, sandbox.netns_inode) as namespace:
+        if namespace is None:
+            raise OSError(errno.ENOENT, "the pod's network namespace is gone")
+        with links.connect_in(namespace) as pod:
+            reservations = _reservations(held.attachments)
+            arrival = Arrival(sandbox, namespace, pod, records, reservations, cni_bin_dir_of(host), save)
+            try:
+                return arrival.finish(move.move_in(host, arrival, ports, held.lifelines))
+            finally:
+                for port in ports:
+                    if port.id not in arrival.records:  # no release will come
+                        addresses.unreserve(port.id)
+
+
+def take_back(host: Host, attachment: Attachment, driver: str) -> None:
+    """As `Provider.release`. `driver` is for a record that names none.
+
+    The lease goes first. The dhcp plugin gives it up over the link, and until then keeps the pod's namespace
+    alive. A plugin that fails must not keep the port from the node, though.
+    """
+    key = attachment.id, attachment.sandbox
+    saved = record.load(attachment.saved)
+    try:
+        if key not in _without_lease:
+            release_lease(attachment)
+            _without_lease.add(key)
+    finally:
+        if key not in _on_node:
+            move.move_out(
+                host, attachment.id, saved.pod.driver if saved.pod else driver, saved, attachment.sandbox
+            )
+            _on_node.add(key)
+    addresses.unreserve(attachment.id)
+    _without_lease.remove(key)
+    _on_node.remove(key)
+
+
+def release_lease(attachment: Attachment) -> None:
+    given = record.load(attachment.saved).pod
+    if given and given.lease:
+        ipam.release(given.lease)
+
+
+def problem(attachment: Attachment) -> str:
+    """As `Provider.check_attachment`."""
+    port = f"{attachment.id} ({attachment.saved['name']})"
+    match _fault(attachment):
+        case PortFault.LEFT:
+            return (
+                f"{port} is no longer in pod {_pod(attachment)}, as after its driver is unbound: "
+                "restart the container, or create the pod again"
+            )
+        case PortFault.NO_CARRIER:
+            return f"{port} has no carrier in pod {_pod(attachment)}: check the cable and the switch"
+    return ""
+
+
+def _fault(attachment: Attachment) -> PortFault | None:
+    return health.fault(attachment.id, record.load(attachment.saved), attachment.sandbox)
+
+
+def _reservations(attachments: Mapping[str, Attachment]) -> dict[str, AddressReservation]:
+    found = {}
+    for device_id, attachment in attachments.items():
+        with contextlib.suppress(msgspec.ValidationError):  # it is another kind of device
+            found[device_id] = AddressReservation(_pod(attachment), record.load(attachment.saved).reserved)
+    return found
+
+
+def _pod(attachment: Attachment) -> str:
+    return f"{attachment.sandbox.namespace}/{attachment.sandbox.pod}"

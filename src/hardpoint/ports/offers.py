@@ -1,0 +1,195 @@
+"""Offers whole PCI functions to pods, whatever their vendor. A device's ID is its PCI address."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hardpoint.api.model import Attachment, Device, DeviceNode, Hardware, Held
+from hardpoint.linux.host import Host
+from hardpoint.linux.interface_use import used_by_node
+from hardpoint.linux.netdev import Interface, spare_name
+from hardpoint.linux.pci import (
+    DEVICES,
+    PciFunction,
+    has_interface_away,
+    interface_problem,
+    may_have_interface,
+)
+from hardpoint.linux.sriov import ParentLinks
+from hardpoint.ports.network import Network, link_name, resolve
+from hardpoint.ports.requests import port_configs
+
+_ONE_CLOCK_TO_A_CARD = ("sfc", "ice")  # drivers
+_CLOCK = re.compile(r"/dev/ptp[0-9]+")
+_TAKEN_BY_CNI = re.compile(r"eth0|net[0-9]+")
+
+
+class Candidate(NamedTuple):
+    """A function that a provider would like to offer."""
+
+    function: PciFunction  # from `as_before_the_move`
+    resource: str
+    base: Device  # what the provider adds: files, a problem, attributes and other hardware
+    driver: str | None  # the network driver that it should have, or empty. None: it needs no interface
+    refusal: str = ""  # the provider's own reason to leave it out: "holds a mounted disk"
+
+
+class Offered(NamedTuple):
+    devices: dict[str, list[Device]]  # by resource
+    left_out: list[Candidate]  # each with its `refusal`
+
+
+class Variables(Struct, frozen=True):
+    """A `Resource.environment`. Each variable has one item for each of the container's functions."""
+
+    resource: str
+    network: Network | None  # None if hardpoint moves nothing
+    driver: str = ""  # for devices that have no such attribute
+
+    def __call__(self, devices: Sequence[Device]) -> Mapping[str, str]:
+        lists = {"PCIDEVICE": [device.id for device in devices]}
+        if self.network is not None:
+            lists["NETDEVICE"] = [self._link_name(device, self.network) for device in devices]
+            lists["PTPDEVICE"] = [_clock_path(device) for device in devices]
+        suffix = variable_suffix(self.resource)
+        return {f"{kind}_{suffix}": ",".join(items) for kind, items in lists.items() if any(items)}
+
+    def _link_name(self, device: Device, pool_network: Network) -> str:
+        network = resolve(pool_network, port_configs(device))
+        driver = str(device.attributes.get("driver", self.driver))
+        return link_name(name_in_pod(device, driver, network), network.vlan)
+
+
+def as_before_the_move(host: Host, function: PciFunction, held: Held, multus: bool) -> PciFunction:
+    """sysfs shows nothing of a port in a pod, and whatever the pod left on one that has just come back."""
+    if attachment := held.attachments.get(function.address):
+        saved = attachment.saved
+        return function.with_interfaces(Interface(saved["name"], saved.get("mac", ""), saved["speed"]))
+    # Multus leaves no record. What it has left on the node is the function's other interface.
+    is_with_multus = multus and is_held(function.address, held)
+    if is_with_multus and function.interface_names and has_interface_away(host, function):
+        return function.with_interfaces()
+    return function
+
+
+def is_held(address: str, held: Held) -> bool:
+    return any(device_id == address for _, device_id in held.devices)
+
+
+def holders_of(held: Held) -> dict[str, str]:
+    """The resource that each device is held as, by ID."""
+    return {device_id: resource for resource, device_id in sorted(held.devices)}
+
+
+def offer(host: Host, held: Held, candidates: Sequence[Candidate], moved: bool) -> Offered:
+    """Makes devices of those that the node can do without. `moved`: by hardpoint, and not by Multus."""
+    on_node = [candidate.function for candidate in candidates if _is_port_on_node(candidate, held)]
+    uses = used_by_node(host, on_node, held.lifelines)
+    holders = holders_of(held)
+    parent_links = ParentLinks()
+    offered = Offered({}, [])
+    for candidate in candidates:
+        function = candidate.function
+        refusal = candidate.refusal or uses.get(function.address) or _under_held_card(function, holders, held)
+        if refusal:
+            offered.left_out.append(candidate._replace(refusal=refusal))
+            continue
+        holder = holders.get(function.address)
+        problem = parent_links.problem(function) or _problem(candidate, held, holder, moved)
+        clock = clock_of(host, function) if moved else ()
+        offered.devices.setdefault(candidate.resource, []).append(_device(candidate, problem, clock))
+    return offered
+
+
+def attributes_of(function: PciFunction) -> dict[str, str | int | bool]:
+    known: dict[str, str | int | bool] = {
+        "pciAddress": function.address,
+        "resource.kubernetes.io/pcieRoot": function.pcie_root,
+    }
+    if function.interfaces:
+        known["interface"] = function.interfaces[0].name
+        known["linkSpeedMbps"] = function.interfaces[0].speed
+    return {name: value for name, value in known.items() if value}
+
+
+def left_behind(attachment: Attachment) -> str:
+    pod = f"{attachment.sandbox.namespace}/{attachment.sandbox.pod}"
+    return (
+        f"{attachment.id} was moved into pod {pod}, and only an agent with exclusive mode's "
+        "privileges can return it: set that mode again until the pod has gone"
+    )
+
+
+def name_in_pod(device: Device, driver: str, network: Network) -> str:
+    """It is settled in advance, since the container's variables are."""
+    own = str(device.attributes.get("interface", ""))
+    can_keep_it = own and not _TAKEN_BY_CNI.fullmatch(own)
+    return network.name or (own if can_keep_it else spare_name(driver, device.id))
+
+
+def variable_suffix(resource: str) -> str:
+    return re.sub(r"[^A-Z0-9]", "_", resource.upper())
+
+
+def clock_of(host: Host, function: PciFunction) -> tuple[DeviceNode, ...]:
+    """Its PTP clock, if it has one. A clock that serves other ports too can only be read."""
+    is_shared = function.driver in _ONE_CLOCK_TO_A_CARD and not function.physfn
+    names = host.listdir(f"{DEVICES}/{function.address}/ptp")
+    if is_shared and not names:
+        of_the_card = host.glob(f"{DEVICES}/{function.address[:-1]}?/ptp/*")
+        names = [path.rpartition("/")[2] for path in of_the_card]
+    if len(names) != 1 or not host.is_device(f"/dev/{names[0]}"):
+        return ()
+    # A rebind may give its number to another port's clock.
+    return (DeviceNode(f"/dev/{names[0]}", permissions="r" if is_shared else "rw", moves=True),)
+
+
+def _is_port_on_node(candidate: Candidate, held: Held) -> bool:
+    """An accelerator is none, so its parent can have an entry of its own, for the pod that sets it up."""
+    function = candidate.function
+    is_port = function.is_network or bool(function.interface_names)
+    return is_port and not candidate.refusal and function.address not in held.attachments
+
+
+def _under_held_card(function: PciFunction, holders: Mapping[str, str], held: Held) -> str:
+    """An accelerator's parent is meant to be held, by the pod that sets it up."""
+    card = function.physfn
+    if function.is_network and (card in holders or card in held.attachments):
+        return f"belongs to {card}, whose pod can change its VLAN and its MAC"
+    return ""
+
+
+def _problem(candidate: Candidate, held: Held, holder: str | None, moved: bool) -> str:
+    """`holder` is the resource that a pod holds it as."""
+    function = candidate.function
+    if holder not in (None, candidate.resource):
+        return f"a pod still holds {function} as {holder}"
+    attachment = held.attachments.get(function.address)
+    if attachment and attachment.problem:
+        return attachment.problem
+    # Multus leaves no record, so only the kubelet knows of its pods.
+    may_be_in_pod = bool(holder) or not (moved or held.known)
+    is_away = may_be_in_pod and not function.interfaces and may_have_interface(function.driver)
+    if is_away or candidate.driver is None:
+        return ""
+    return interface_problem(function, candidate.driver)
+
+
+def _device(candidate: Candidate, problem: str, clock: tuple[DeviceNode, ...]) -> Device:
+    function, base = candidate.function, candidate.base
+    return Device(
+        function.address,
+        replace(base.grant, nodes=(*base.grant.nodes, *clock)) if clock else base.grant,
+        base.problem or problem,
+        base.numa_node,
+        {**base.attributes, **attributes_of(function)},
+        exclusive=True,
+        hardware=(Hardware("pci", function.address), *(base.hardware or ())),
+    )
+
+
+def _clock_path(device: Device) -> str:
+    return next((node.target for node in device.grant.nodes if _CLOCK.fullmatch(node.target)), "")

@@ -14,6 +14,7 @@ webhooks:
     sideEffects: None
     reinvocationPolicy: IfNeeded
     failurePolicy: Fail
+    timeoutSeconds: 10
     matchConditions:
       - name: names-an-sgx-resource
         expression: >-

@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hardpoint._util import shapes
 from hardpoint._util.shapes import Json
 from hardpoint.api.provider import Provider
 from hardpoint.config import DEVICES, MAX_ENTRIES, Options
@@ -25,6 +26,7 @@ from hardpoint.config.binding import BOOLEANS, annotated, field_keys, is_struct,
 from hardpoint.config.sections import LONG, short_forms
 from hardpoint.linux.quantity import UNITS
 from hardpoint.providers import BUILT_IN
+from hardpoint.providers.files import paths, short, usb
 from tools.patterns import any_case, any_spelling, numerals, stripped
 
 REPO = Path(__file__).resolve().parent.parent
@@ -37,8 +39,24 @@ _PREFIX = "config."
 _ROOT = f"{_PREFIX}file"
 _OPENING = '  "definitions": {\n'
 _NULL = {"type": "null"}
+_NOT_BLANK = r"\S[\s\S]*"
 _EXPONENT = r"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+"
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+_WORDINGS = {
+    annotated(shaped)[1]["pattern"]: words
+    for shaped, words in (
+        (shapes.Domain, "a domain in lower case, such as example.com"),
+        (shapes.Name, "a name of up to 63 letters and digits, with any - _ or . between them"),
+        (shapes.PathOrEmpty, "an absolute path"),
+        (typing.get_args(shapes.Env)[0], "the name of a variable, such as TZ"),
+        (paths.Glob, "a path or a glob, such as /dev/ttyUSB*, with each [ closed"),
+        (paths.PathType, "Device or Mount"),
+        (paths.Permissions, "any of the letters r, w and m"),
+        (short.Ids, "VENDOR:PRODUCT as lsusb shows them, such as 10c4:ea60, with or without :SERIAL"),
+        (usb.Hex, "up to four hex digits in quotes, as lsusb shows them"),
+        (usb.Port, "a name in /sys/bus/usb/devices, such as 1-1.2"),
+    )
+}
 
 
 def wanted() -> dict[Path, str]:
@@ -61,7 +79,43 @@ def _definitions(helm: bool) -> str:
     writer = _Writer(helm)
     root = writer.root({section: pkgutil.resolve_name(name) for section, name in BUILT_IN.items()})
     definitions = {_ROOT: root, **dict(sorted(writer.defined.items()))}
+    if helm:
+        definitions = _in_words(definitions)
     return ",\n".join(f'    "{name}": {json.dumps(schema)}' for name, schema in definitions.items())
+
+
+def _in_words(schema: Any) -> Any:
+    """Helm quotes a pattern that is not met. For a constant it says "value must be", and then our words."""
+    if isinstance(schema, list):
+        return [_in_words(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    # What fails under `if` is never shown.
+    worded = {key: value if key == "if" else _in_words(value) for key, value in schema.items()}
+    if isinstance(schema.get("pattern"), str):
+        worded["if"] = {"pattern": worded.pop("pattern")}
+        worded["else"] = {"const": _wording(schema)}
+    return worded
+
+
+def _wording(schema: Schema) -> str:
+    types = schema.get("type", ())
+    example = f", such as {schema['examples'][0]}" if schema.get("examples") else ""
+    for unit, words in (("seconds", "a time, such as 30 or 5m"), ("bytes", "a size, such as 64Mi")):
+        if UNITS[unit].syntax in schema["pattern"]:
+            return words
+    if "integer" in types and "maximum" in schema:
+        return f"a whole number from {schema.get('minimum', 0)} to {schema['maximum']}{example}"
+    if "integer" in types:
+        return f"a whole number{example}"
+    for pattern, words in _WORDINGS.items():
+        if schema["pattern"] in (stripped(pattern), f"^({pattern})$"):
+            return words
+    if schema["pattern"] == stripped(_NOT_BLANK):
+        return "text that is not empty"
+    if example:
+        return f"of the right form{example}"
+    return "of the right form, which `hardpoint check` on this file explains"
 
 
 class _Writer:
@@ -190,7 +244,7 @@ class _Writer:
         return schema
 
     def _text(self, facts: Mapping[str, Any]) -> Schema:
-        pattern = facts.get("pattern") or (r"\S[\s\S]*" if facts.get("min_length") else "")
+        pattern = facts.get("pattern") or (_NOT_BLANK if facts.get("min_length") else "")
         types = ["string", "null"]
         schema: Schema = {"type": types}
         if not (self._helm and facts.get("quoted")):

@@ -6,6 +6,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # names of Secrets
 
+commonLabels: {} # for every object and pod
+
 # The agent's config file: docs/install.md#configuration. Quote USB and PCI IDs, and versions.
 config: {}
 
@@ -27,6 +29,7 @@ agent:
     expect: [] # ...each RESOURCE[=AMOUNT] is allocatable
   nitroReserve: {} # {cpus: 2, memory: 4Gi} runs `hardpoint nitro reserve` before the agent: docs/enclaves.md
   extraHostPaths: [] # what `devices` names outside /dev and /sys; mounted read-only under /host
+  runtimeSocket: true # false withholds the container runtime's socket from a pool that would get it
   hostNetworkPort: 9743 # health and metrics of pools with pci, or onload.mode multus or exclusive
   env: {}
   resources:
@@ -59,11 +62,18 @@ webhook:
   enabled: true
   replicas: 2
   failurePolicy: Fail # of pods that name an SGX resource; no other pod reaches the webhook
+  timeoutSeconds: 10
+  namespaceSelector: {} # SGX pods of other namespaces are admitted unchanged, and get no device
+  podDisruptionBudget: false # true keeps one pod running, and so hangs a drain if no other node takes it
+  hostNetwork: false # for an API server that cannot reach pods' addresses
+  port: 9443
+  metricsPort: 8080
   epcAliases: [] # other plugins' names for EPC in MiB, such as alibabacloud.com/sgx_epc_MiB
   certManager:
     enabled: false # otherwise the webhook keeps its own certificate
     issuerRef: {} # default: a CA of its own
   nodeSelector: {}
+  affinity: {}
   tolerations: []
   env: {}
   resources:
@@ -84,6 +94,10 @@ policy:
   nitroWarnings: true # also have kubectl warn of a Nitro pod that cannot start its enclave
   labelPrefixes: [sgx.intel.com/, intel.feature.node.kubernetes.io/sgx]
   annotationPrefixes: [device.sfc.onload-version]
+
+networkPolicy:
+  enabled: false
+  from: [] # who may reach probes, metrics and pages: Prometheus and the API servers. Empty lets anyone
 
 # A privileged Job on one node: docs/onload.md#from-a-job.
 onloadInstaller:

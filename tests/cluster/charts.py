@@ -22,9 +22,9 @@ def _helm():
     ).stdout.strip()
 
 
-def template(values="", *flags, kubernetes="1.34.3"):
+def template(values="", *flags, kubernetes="1.34.3", chart=CHART):
     """`values` is YAML text, or data."""
-    command = [_helm(), "template", "hardpoint", CHART, "-n", NAMESPACE, "--kube-version", kubernetes]
+    command = [_helm(), "template", "hardpoint", chart, "-n", NAMESPACE, "--kube-version", kubernetes]
     text = values if isinstance(values, str) else json.dumps(values)
     return subprocess.run(
         [*command, *flags, "-f", "-"], input=text, capture_output=True, text=True, check=False

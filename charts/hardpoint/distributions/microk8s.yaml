@@ -2,3 +2,4 @@
 host:
   kubeletRoot: /var/snap/microk8s/common/var/lib/kubelet
   criSocket: /var/snap/microk8s/common/run/containerd.sock
+  cniBinDir: /var/snap/microk8s/current/opt/cni/bin

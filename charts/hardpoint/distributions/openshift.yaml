@@ -4,3 +4,4 @@ agent:
   seLinuxType: spc_t # container_t may not connect to the kubelet's sockets
 host:
   criSocket: /var/run/crio/crio.sock
+  cniBinDir: /var/lib/cni/bin

@@ -8,10 +8,11 @@ app.kubernetes.io/component: {{ . }}
 {{/* Takes (list $ COMPONENT). */}}
 {{- define "hardpoint.labels" -}}
 {{- $root := first . -}}
-{{ include "hardpoint.selector" (last .) }}
-app.kubernetes.io/instance: {{ $root.Release.Name | quote }}
-app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- $labels := include "hardpoint.selector" (last .) | fromYaml }}
+{{- $_ := set $labels "app.kubernetes.io/instance" $root.Release.Name }}
+{{- $_ = set $labels "app.kubernetes.io/version" $root.Chart.AppVersion }}
+{{- $_ = set $labels "app.kubernetes.io/managed-by" $root.Release.Service }}
+{{- merge $labels ($root.Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
 {{/* Takes (list $ COMPONENT NAME). */}}
@@ -92,4 +93,9 @@ readinessProbe:
 {{- $acts := empty $pools }}
 {{- range $pools }}{{ $acts = or $acts (not .observe) }}{{ end }}
 {{- if and .Values.webhook.enabled $acts }}true{{ end }}
+{{- end }}
+
+{{/* Of OpenShift's stock SCCs, only privileged allows both the node's network and a fixed user. */}}
+{{- define "hardpoint.webhookScc" -}}
+{{ .Values.webhook.hostNetwork | default false | ternary "privileged" "nonroot-v2" }}
 {{- end }}

@@ -52,8 +52,12 @@
   {{- $mounts = append $mounts (dict "path" $host.cdiDir "type" "DirectoryOrCreate") }}
 {{- end }}
 {{- if $pool.needs.runtime }}
-  {{/* The socket's directory, because a runtime that restarts makes a new socket. */}}
-  {{- $mounts = append $mounts (dict "path" (dir $host.criSocket) "type" "Directory" "how" (merge (dict "readOnly" true) $follow)) }}
+  {{/*
+  This is the socket's directory, because a runtime that restarts makes a new socket. The pod must start
+  whatever the path, so the directory may be absent, need not be a shared mount, and covers nothing of the image.
+  */}}
+  {{- $directory := dir $host.criSocket }}
+  {{- $mounts = append $mounts (dict "path" $directory "type" "DirectoryOrCreate" "at" (print "/runtime" $directory) "how" $readOnly) }}
 {{- end }}
 {{- if $pool.needs.moving }}
   {{- $mounts = append $mounts (dict "path" $host.netnsDir "type" "DirectoryOrCreate" "how" (merge (dict "readOnly" true) $follow)) }}
@@ -65,7 +69,8 @@
   {{- $mounts = append $mounts (dict "path" (dir $host.nriSocket) "type" "DirectoryOrCreate" "how" (dict "readOnly" true)) }}
 {{- end }}
 {{- if $pool.needs.ipam }}
-  {{- $mounts = append $mounts (dict "path" $host.cniBinDir "type" "Directory" "how" (dict "readOnly" true)) }}
+  {{/* With a wrong path the agent still starts, serves the rest, and says which plugin it lacks. */}}
+  {{- $mounts = append $mounts (dict "path" $host.cniBinDir "type" "DirectoryOrCreate" "how" (dict "readOnly" true)) }}
   {{- range $host.ipamPaths }}
     {{- $mounts = append $mounts (dict "path" . "type" "DirectoryOrCreate") }}
   {{- end }}

@@ -92,9 +92,11 @@ Takes (list POOL EARLIER).
     {{- $rights = append $rights "restart" }}
   {{- end }}
 {{- end }}
+{{- $canMove := or $pci.any (not (empty (include "hardpoint.filesCanMove" $config))) }}
+{{- $wantsRuntime := or $moving (has "restart" $rights) (has "replace" $rights) (and $canMove (not (or .observe .cleanup))) }}
 {{- dict
   "rights" $rights
-  "runtime" (or $moving (has "restart" $rights) (has "replace" $rights))
+  "runtime" (and $wantsRuntime (dig "runtimeSocket" true .))
   "onload" (ne $mode "")
   "hostNetwork" (or (has $mode (list "multus" "exclusive")) $pci.network)
   "pci" (and $pci.any (not .observe))
@@ -108,6 +110,50 @@ Takes (list POOL EARLIER).
   "sharedQueues" (and (ne $mode "") $dra (not .observe) (not (has ($onload.sharedqueues | default false | toString) $no)))
   "cdi" (and (or $dcap (contains "owner\":\"container\"" $text) (contains "\"kind\":\"bus\"" $text)) (not .observe))
   | toJson }}
+{{- end }}
+
+{{/*
+Not empty if a `devices` entry has a file that can come to lead to other hardware. The agent then needs the
+runtime, to stop a container that has that file. Takes a folded config, which has no '-' or '_'.
+*/}}
+{{- define "hardpoint.filesCanMove" -}}
+{{- $fixedPresets := list "kvm" "tun" "fuse" "vhostnet" "vhostvsock" "tpm" "tdx" "sev" }}
+{{- $fixedFiles := "^/dev/(kvm|net/tun|fuse|cuse|vhostnet|vhostvsock|vsock|tpm(rm)?[0-9*]|tdxguest|sevguest|sev|uinput|uhid|ppp|null|zero|u?random|kmsg|nitroenclaves|sgx/?(enclave|provision|vepc))$" }}
+{{- range .devices | default .device }}
+  {{- $entry := kindIs "string" . | ternary (dict "preset" .) . }}
+  {{- if and $entry.preset (not (has $entry.preset $fixedPresets)) }}true{{ end }}
+  {{- range prepend ($entry.groups | default list) (dict "usb" $entry.usb "paths" (list $entry)) }}
+    {{- if .usb }}true{{ end }}
+    {{- range .paths }}
+      {{- if and .path (not (regexMatch $fixedFiles (toString .path))) }}true{{ end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/*
+The settings of a pool's config that an agent reads only when it starts, or nothing if all are at their defaults.
+They go in an annotation of the pod, so that a change replaces the agents and cannot lie in wait for a restart.
+*/}}
+{{- define "hardpoint.startSettings" -}}
+{{- $config := include "hardpoint.foldedConfig" . | fromJson }}
+{{- $settings := list }}
+{{- range $key, $value := pick $config "rescaninterval" "scantimeout" "kubeconfig" "nodename" }}
+  {{- $settings = append $settings (printf "%s=%v" $key $value) }}
+{{- end }}
+{{- $api := $config.api | default "deviceplugin" }}
+{{- if ne $api "deviceplugin" }}{{ $settings = append $settings (print "api=" $api) }}{{ end }}
+{{- range $key, $section := $config }}
+  {{- range kindIs "slice" $section | ternary $section (list $section) }}
+    {{- if kindIs "map" . }}
+      {{- if ne (toString (.api | default $api)) $api }}
+        {{- $name := list $key .name .preset | compact | join "." }}
+        {{- $settings = append $settings (printf "%s.api=%v" $name .api) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- sortAlpha $settings | join " " }}
 {{- end }}
 
 {{/* The agents' ServiceAccounts, as JSON: by name, each one's rights beyond the usual ones. */}}
@@ -162,6 +208,9 @@ Takes (list POOL EARLIER).
   {{- $name := include "hardpoint.resourceName" (list . $own) }}
   {{- if has $name $names }}{{ fail (printf "pool %s: two entries of config.devices are named %s; rename one" $pool.name $name) }}{{ end }}
   {{- $names = append $names $name }}
+{{- end }}
+{{- if and $pool.needs.moving (not $pool.needs.runtime) }}
+  {{- fail (printf "pool %s: the agent finds the pod for a port through the runtime; set runtimeSocket to true" $pool.name) }}
 {{- end }}
 {{- if and $pool.observe $pool.cleanup }}
   {{- fail (printf "pool %s: observe writes nothing and cleanup removes things; set only one" $pool.name) }}

@@ -29,6 +29,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   {{- else if has "replace" $rights }}
   - {apiGroups: [""], resources: [pods], verbs: [get, delete]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
 ---
 {{ include "hardpoint.binding" (list $ "agent" $name "ClusterRole") }}

@@ -1,3 +1,6 @@
+{{- if not (dig "enabled" true .Values.AsMap) }}
+{{- fail "enabled is false, but no parent chart acts on it; give the dependency `condition: hardpoint.enabled`" }}
+{{- end }}
 {{- range $pool := include "hardpoint.pools" . | fromJsonArray }}
 {{- $host := $.Values.host }}
 {{- $mounts := include "hardpoint.mounts" (list $ $pool) | fromJsonArray }}
@@ -8,6 +11,7 @@
 {{- /* Agents reload a ConfigMap all at once. In the pod, a config lasts exactly as long as the pod does. */}}
 {{- $_ := set $annotations "hardpoint/config" (toYaml .config) }}
 {{- else }}
+{{- with include "hardpoint.startSettings" . }}{{ $_ := set $annotations "hardpoint/start-settings" . }}{{ end }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -93,7 +97,7 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- $_ := set $env "HARDPOINT_LISTEN" (printf "[$(POD_IP)]:%d" $port) }}
             {{- end }}
-            {{- if .needs.runtime }}{{ $_ := set $env "HARDPOINT_CRI_SOCKET" $host.criSocket }}{{ end }}
+            {{- if .needs.runtime }}{{ $_ := set $env "HARDPOINT_CRI_SOCKET" (print "/runtime" $host.criSocket) }}{{ end }}
             {{- if .needs.nri }}{{ $_ := set $env "HARDPOINT_NRI_SOCKET" $host.nriSocket }}{{ end }}
             {{- if .needs.ipam }}{{ $_ := set $env "HARDPOINT_CNI_BIN_DIR" $host.cniBinDir }}{{ end }}
             {{- if .observe }}

@@ -10,7 +10,7 @@
 {{- end -}}
 metadata:
   labels:
-    {{- include "hardpoint.selector" "onload-installer" | nindent 4 }}
+    {{- merge (include "hardpoint.selector" "onload-installer" | fromYaml) (.Values.commonLabels | default dict) | toYaml | nindent 4 }}
 spec:
   nodeName: {{ quote $installer.node }}
   restartPolicy: Never

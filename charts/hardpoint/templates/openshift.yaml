@@ -1,7 +1,7 @@
 {{- if .Values.openshift }}
 {{- /* Of the stock SCCs, only privileged allows both hostPath and an SELinux type. The pods ask for no more than elsewhere. */}}
 {{- $constraints := dict "agent" "privileged" }}
-{{- if include "hardpoint.hasWebhook" . }}{{ $_ := set $constraints "webhook" "nonroot-v2" }}{{ end }}
+{{- if include "hardpoint.hasWebhook" . }}{{ $_ := set $constraints "webhook" (include "hardpoint.webhookScc" .) }}{{ end }}
 {{- if .Values.onloadInstaller.node }}{{ $_ := set $constraints "onload-installer" "privileged" }}{{ end }}
 {{- range $component, $scc := $constraints }}
 {{- $name := printf "hardpoint-%s-scc" $component }}

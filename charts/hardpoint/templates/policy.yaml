@@ -1,10 +1,12 @@
 {{- /*
 RBAC cannot say "only its own node", so these do. The API server knows the node from the pod's token.
-Takes (list $ NAME RULE).
+Takes (list $ NAME RULE). One for evictions gets each pod of the namespace as its `params`, because an
+Eviction says nothing of its pod but the name.
 */}}
 {{- define "hardpoint.policy" }}
 {{- $root := first . }}
 {{- $name := printf "hardpoint-agent-%s" (index . 1) }}
+{{- $needsPods := eq (index . 1) "evictions" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -12,12 +14,18 @@ kind: ValidatingAdmissionPolicyBinding
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]
+  {{- if $needsPods }}
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}
+  {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 {{ include "hardpoint.clusterMetadata" (list $root "agent" $name) }}
 spec:
   failurePolicy: Fail
+  {{- if $needsPods }}
+  paramKind: {apiVersion: v1, kind: Pod}
+  {{- end }}
   matchConstraints:
     # The defaults, written out so that the stored object equals this one.
     matchPolicy: Equivalent
@@ -27,8 +35,11 @@ spec:
       - {{ last . }}
   matchConditions:
     - name: from-an-agent
-      {{- /* By prefix, so that it holds from the moment that a new account exists until the last token has gone. */}}
-      expression: request.userInfo.username.startsWith("system:serviceaccount:{{ $root.Release.Namespace }}:hardpoint-agent")
+      {{- /*
+      This covers every pool's account, from the moment that it exists until its last token has gone.
+      It names no namespace, and allows a prefix, because kustomize changes both and would not see them here.
+      */}}
+      expression: request.userInfo.username.matches("^system:serviceaccount:[^:]+:[^:]*hardpoint-agent")
   variables:
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
@@ -114,6 +125,21 @@ spec:
     - expression: |-
         !has(request.options.gracePeriodSeconds) ||
         request.options.gracePeriodSeconds == oldObject.spec.terminationGracePeriodSeconds
+      message: an agent may not change a pod's grace period
+      reason: Forbidden
+{{- include "hardpoint.policy" (list . "evictions" `{apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE], scope: "*"}`) }}
+    - name: other
+      expression: params.metadata.name != request.name
+  validations:
+    - expression: variables.other || (variables.node != "" && params.spec.?nodeName.orValue("") == variables.node)
+      message: an agent may evict only pods of the node that it runs on
+      reason: Forbidden
+    - expression: |-
+        variables.other ||
+        params.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false) && owner.kind != "Node")
+      message: an agent may evict only pods that a controller replaces
+      reason: Forbidden
+    - expression: '!dyn(object).?deleteOptions.?gracePeriodSeconds.hasValue()'
       message: an agent may not change a pod's grace period
       reason: Forbidden
 {{- end }}

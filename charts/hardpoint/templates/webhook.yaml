@@ -3,7 +3,10 @@
 {{- $aliases := $webhook.epcAliases | default list }}
 {{- $issued := $webhook.certManager.enabled }}
 {{- $annotations := deepCopy ($webhook.podAnnotations | default dict) }}
-{{- if .Values.openshift }}{{ $_ := set $annotations "openshift.io/required-scc" "nonroot-v2" }}{{ end -}}
+{{- /* `helm upgrade --reuse-values` brings no default for a value that is new to the chart. */}}
+{{- $webhook = merge (deepCopy $webhook) (dict "port" 9443 "metricsPort" 8080 "timeoutSeconds" 10) }}
+{{- if eq (int $webhook.port) (int $webhook.metricsPort) }}{{ fail "webhook.port and webhook.metricsPort must differ" }}{{ end }}
+{{- if .Values.openshift }}{{ $_ := set $annotations "openshift.io/required-scc" (include "hardpoint.webhookScc" .) }}{{ end -}}
 apiVersion: v1
 kind: ServiceAccount
 {{ include "hardpoint.metadata" (list . "webhook" "hardpoint-webhook") }}
@@ -17,7 +20,11 @@ spec:
     matchLabels:
       {{- include "hardpoint.selector" "webhook" | nindent 6 }}
   strategy:
+    {{- if $webhook.hostNetwork }}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # a new pod may need the old one's ports
+    {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
   template:
     metadata:
       labels:
@@ -34,6 +41,13 @@ spec:
       priorityClassName: {{ quote $webhook.priorityClassName }}
       {{- if .Values.image.pullSecrets }}{{ include "hardpoint.pullSecrets" .Values.image | nindent 6 }}{{ end }}
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") ($webhook.nodeSelector | default dict) | toJson }}
+      {{- if $webhook.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
+      {{- with $webhook.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       {{- with $webhook.tolerations }}
       tolerations:
         {{- toYaml . | nindent 8 }}
@@ -55,7 +69,8 @@ spec:
           {{- include "hardpoint.image" (list . .Values.image) | nindent 10 }}
           args:
             - webhook
-            - --metrics-listen=:8080
+            - --listen=:{{ int $webhook.port }}
+            - --metrics-listen=:{{ int $webhook.metricsPort }}
             {{- if $issued }}
             - --cert-dir=/etc/hardpoint/tls
             {{- end }}
@@ -67,8 +82,8 @@ spec:
             {{- include "hardpoint.env" . | trim | nindent 12 }}
           {{- end }}
           ports:
-            - {name: https, containerPort: 9443, protocol: TCP}
-            - {name: http, containerPort: 8080, protocol: TCP}
+            - {name: https, containerPort: {{ int $webhook.port }}, protocol: TCP}
+            - {name: http, containerPort: {{ int $webhook.metricsPort }}, protocol: TCP}
           {{- include "hardpoint.probes" . | nindent 10 }}
           resources:
             {{- toYaml $webhook.resources | nindent 12 }}
@@ -93,6 +108,7 @@ spec:
     {{- include "hardpoint.selector" "webhook" | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: https, protocol: TCP}
+{{- if $webhook.podDisruptionBudget }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -103,6 +119,7 @@ spec:
   selector:
     matchLabels:
       {{- include "hardpoint.selector" "webhook" | nindent 6 }}
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -121,6 +138,10 @@ webhooks:
     sideEffects: None
     reinvocationPolicy: IfNeeded
     failurePolicy: {{ $webhook.failurePolicy }}
+    timeoutSeconds: {{ int $webhook.timeoutSeconds }}
+    {{- with $webhook.namespaceSelector }}
+    namespaceSelector: {{ toJson . }}
+    {{- end }}
     matchConditions:
       - name: names-an-sgx-resource
         {{- $sgx := "k.startsWith('sgx.intel.com/')" }}

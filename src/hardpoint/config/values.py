@@ -30,6 +30,9 @@ _KEYS = {
     "priorityQuota",
     "openshift",
     "global",
+    "enabled",
+    "commonLabels",
+    "networkPolicy",
 }
 # Options that the pod has to match, and the value that sets each.
 _OWNED = {

@@ -153,7 +153,8 @@ pci:
         vm.wait(lambda: f"belongs to {NEAR}" in node.http_get("/report")[1])
         assert not node.devices(MOVED).get(function)
         node.delete("owner")
-        vm.wait(lambda: vm.run("ip", "link", "set", "enp1s0", "up", check=False).returncode == 0)
+        vm.wait(lambda: "enp1s0, is down" in problem(node, MOVED, function))
+        vm.shell("ip link set enp1s0 up")
         vm.wait(lambda: node.devices(MOVED) == {function: True})
     finally:
         vm.shell("ip netns delete owner")

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 
 import pytest
 
@@ -121,3 +122,39 @@ async def test_a_slip_or_a_slow_write_takes_no_device_away(kubelet, start_agent,
     await kubelet.until_allocatable(FUSE, 4)
     assert metric(agent.port, "hardpoint_config_valid") == 1
     assert kubelet.registrations.count(FUSE) == 1
+
+
+FRAGILE_AGENT = """
+import os
+from hardpoint import Device, Provider, Resource, Scan, run
+
+class Fragile(Provider, frozen=True):
+    count: int = 1
+
+    def __post_init__(self):
+        if self.count > 1 and os.path.exists(os.environ["FAULT"]):
+            raise KeyError("not a ConfigError")
+
+    def scan(self, host, held):
+        return Scan([Resource("example.com/fragile", [Device(str(n)) for n in range(self.count)])])
+
+run(fragile=Fragile)
+"""
+
+
+async def test_a_reload_that_fails_in_any_other_way_is_reported_and_tried_again(
+    kubelet, start_agent, tmp_path
+):
+    fault = tmp_path / "fault"
+    fault.touch()
+    command = [sys.executable, "-c", FRAGILE_AGENT]
+    agent = await start_agent(config="fragile: {count: 1}", command=command, env={"FAULT": str(fault)})
+    await kubelet.until_allocatable("example.com/fragile", 1)
+    (tmp_path / "config.yaml").write_text("fragile: {count: 2}")
+    await eventually(lambda: metric(agent.port, "hardpoint_config_valid") == 0)
+    await eventually(lambda: "not a ConfigError" in reported(agent.port, "configRefusal"))
+    assert kubelet.allocatable("example.com/fragile") == 1
+
+    fault.unlink()
+    await kubelet.until_allocatable("example.com/fragile", 2)
+    assert metric(agent.port, "hardpoint_config_valid") == 1

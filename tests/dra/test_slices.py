@@ -4,7 +4,7 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hardpoint.kubelet.dra.pool import plan
+from hardpoint.kubelet.dra.slices import plan
 from hardpoint.testing import simulate
 from tests.dra_kubelet import claim, published, result, until_published
 from tests.fake_api import NODE, NODES, SLICES, WRITES, RefusedError

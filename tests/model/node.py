@@ -91,7 +91,7 @@ class Node:
             inventory.staleness.run(),
             raise_events(Recorder(self, "node"), inventory),
             Executor(inventory, self, self, "node").run(),
-            manager.Manager(options, inventory, context.directory, {}, None).run(),
+            manager.Manager(options, inventory, context.directory, {}, None, context.connection.told).run(),
             prepared.keep_specs(context.watcher, clients),
         ]
         self.tasks = list(map(asyncio.create_task, parts))

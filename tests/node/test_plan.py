@@ -4,8 +4,7 @@ import jsonpatch
 import pytest
 
 from hardpoint import Device, NodeFacts, Provider, Resource
-from hardpoint.controllers.node.facts import PUBLISHED, plan
-from hardpoint.controllers.node.taint import removal, shortfalls
+from hardpoint.controllers.node.facts import PUBLISHED, plan, shortfalls, taint_removal
 from hardpoint.inventory import Offer, Snapshot
 
 EPC = "sgx.intel.com/epc"
@@ -84,10 +83,10 @@ def test_only_the_startup_taint_is_removed():
         {"key": "ours", "effect": "NoExecute"},
     ]
     tainted = {"spec": {"taints": taints}}
-    assert jsonpatch.apply_patch(tainted, removal(tainted, "ours")) == {
+    assert jsonpatch.apply_patch(tainted, taint_removal(tainted, "ours")) == {
         "spec": {"taints": [{"key": "theirs"}]}
     }
-    assert removal({"spec": {}}, "ours") == []
+    assert taint_removal({"spec": {}}, "ours") == []
 
 
 @pytest.mark.parametrize(

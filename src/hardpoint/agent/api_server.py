@@ -1,23 +1,21 @@
 """Connects to the API server, if there is one. Devices are served without it."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import socket
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from hardpoint._util.aio import Backoff, in_daemon_thread
+from hardpoint._util.aio import Backoff, in_daemon_thread, reconcile
 from hardpoint._util.errors import ConfigError
-from hardpoint._util.logs import ErrorLog
 from hardpoint.agent.context import Context
 from hardpoint.api.model import NodeFacts
 from hardpoint.config import Options
-from hardpoint.inventory import Inventory
 from hardpoint.linux.addresses import ip_addresses
 
 if TYPE_CHECKING:
-    from hardpoint.clients.kube import Client
+    from hardpoint.clients.kube import Client, Object
 
 log = logging.getLogger(__name__)
 
@@ -26,54 +24,85 @@ _HEAD_START_SECONDS = 0.2
 
 
 def why_no_api_server(options: Options) -> str:
-    if not (options.kubeconfig or ("KUBERNETES_SERVICE_HOST" in os.environ and os.path.exists(_TOKEN))):
+    has_service_account = "KUBERNETES_SERVICE_HOST" in os.environ and os.path.exists(_TOKEN)
+    if not options.kubeconfig and not has_service_account:
         return "there is no service account and no --kubeconfig"
-    return "" if options.node_name else "neither NODE_NAME nor --node-name is set"
+    if not options.node_name:
+        return "neither NODE_NAME nor --node-name is set"
+    return ""
 
 
 async def use_api_server(context: Context) -> None:
-    options, inventory, connection = context.options, context.inventory, context.connection
-    if why := why_no_api_server(options):
+    options = context.options
+    inventory = context.inventory
+    obstacle = why_no_api_server(options)
+    if obstacle:
         await inventory.snapshot.until(lambda snapshot: snapshot.node != NodeFacts() or options.startup_taint)
-        log.warning("the Node's capacity, labels, annotations and taint are left alone: %s", why)
+        log.warning("the Node's capacity, labels, annotations and taint are left alone: %s", obstacle)
         return
+
     # Loading the client takes a while, and the kubelet should hear of devices first.
     await inventory.until_ready()
     await asyncio.sleep(_HEAD_START_SECONDS)
-    async with await _connect(options.kubeconfig) as client, asyncio.TaskGroup() as tasks:
-        from hardpoint.controllers.node.cordons import follow_cordons
-        from hardpoint.controllers.node.events import raise_events
-        from hardpoint.controllers.node.reconciler import NodeReconciler
-        from hardpoint.controllers.node.recorder import Recorder
 
-        reconciler = NodeReconciler(client, options, inventory, connection.sliced)
-        tasks.create_task(reconciler.run())
-        tasks.create_task(follow_cordons(client, options.node_name, reconciler.node, inventory))
-        tasks.create_task(raise_events(Recorder(client, options.node_name), inventory))
-        tasks.create_task(_protect_api_server(inventory, client.host))
-        connection.client.set(client)
-        async for node in reconciler.node.values():
-            connection.node_uid.set(reconciler.uid)
-            addresses = (node or {}).get("status", {}).get("addresses") or ()
-            inventory.protect(ip_addresses(each.get("address", "") for each in addresses))
+    async def connect_and_run() -> None:
+        client = await in_daemon_thread(lambda: _connect(options.kubeconfig))
+        async with client:
+            await _run_controllers(context, client)
+
+    await reconcile("connecting to the API server", connect_and_run, backoff=Backoff(1, 60))
 
 
-async def _protect_api_server(inventory: Inventory, host_name: str) -> None:
-    with contextlib.suppress(OSError, UnicodeError):
-        found = await in_daemon_thread(lambda: socket.getaddrinfo(host_name, None))
-        inventory.protect(ip_addresses(str(entry[4][0]) for entry in found))
+async def protect_api_server(host_name: str, protect: Callable[[list[str]], None]) -> None:
+    """Pass the API server's addresses to `protect`, so that the port that leads there stays on the node."""
 
-
-async def _connect(kubeconfig: str) -> "Client":
-    def connect() -> "Client":
-        from hardpoint.clients.kube import Client
-
-        return Client.connect(kubeconfig)
-
-    error_log, backoff = ErrorLog(log, "connecting to the API server"), Backoff(1, 60)
-    while True:
+    async def look_up() -> None:
         try:
-            return await in_daemon_thread(connect)
-        except ConfigError as error:
-            error_log.report(error)
-        await asyncio.sleep(backoff.next())
+            found = await in_daemon_thread(lambda: socket.getaddrinfo(host_name, None))
+        except UnicodeError as error:
+            raise ConfigError(f"it is not a host name: {error}") from error
+        protect(ip_addresses(str(address[0]) for *_, address in found))
+
+    await reconcile(f"looking up the API server {host_name}", look_up)
+
+
+def _connect(kubeconfig: str) -> "Client":
+    from hardpoint.clients.kube import Client
+
+    return Client.connect(kubeconfig)
+
+
+async def _run_controllers(context: Context, client: "Client") -> None:
+    from hardpoint.controllers.node.cordons import follow_cordons
+    from hardpoint.controllers.node.counts import CountPublisher
+    from hardpoint.controllers.node.events import raise_events
+    from hardpoint.controllers.node.mirror import NodeMirror
+    from hardpoint.controllers.node.reconciler import NodeReconciler
+    from hardpoint.controllers.node.recorder import Recorder
+
+    options = context.options
+    inventory = context.inventory
+    connection = context.connection
+    mirror = NodeMirror(client, options.node_name)
+    counts = CountPublisher(mirror, connection.told, options.kubelet_root)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(mirror.watch())
+            tasks.create_task(NodeReconciler(mirror, options, inventory.snapshot, connection.sliced).run())
+            tasks.create_task(follow_cordons(mirror, inventory))
+            tasks.create_task(counts.run())
+            tasks.create_task(raise_events(Recorder(client, options.node_name), inventory))
+            tasks.create_task(protect_api_server(client.host, inventory.protect))
+            connection.client.set(client)
+            async for node in mirror.latest.values():
+                connection.node_uid.set(node["metadata"]["uid"] if node else "")
+                if node:
+                    inventory.protect(_node_addresses(node))
+    except asyncio.CancelledError:
+        await counts.publish_stop()
+        raise
+
+
+def _node_addresses(node: "Object") -> list[str]:
+    entries = node.get("status", {}).get("addresses") or ()
+    return ip_addresses(entry.get("address", "") for entry in entries)

@@ -22,53 +22,72 @@ _POD_VOLUME = re.compile(r"^(?:\S+ ){4}(\S+)/pods/[0-9a-f-]{32,36}/volumes/kuber
 
 
 class Containerd(Struct, frozen=True, rename="camel"):
-    config: str = ""  # its path; empty if none can be read from here
-    cdi: bool | None = None  # None: the version's default
+    """`config` is the file's path, or empty if none can be read. `cdi` is None if it is not set."""
+
+    config: str = ""
+    cdi: bool | None = None
     cdi_dirs: tuple[str, ...] = ()
     device_ownership: bool = False
 
 
 def kubelet_root_in_use(host: Host) -> str:
-    """Every distribution's kubelet mounts its pods' tokens under its root. Empty if none is seen."""
-    roots = Counter(_POD_VOLUME.findall(_read(host, "/proc/1/mountinfo")))
-    return str(roots.most_common(1)[0][0]).replace("\\040", " ") if roots else ""
+    """Every distribution's kubelet mounts its pods' tokens under its root. This is empty if none is seen."""
+    roots: Counter[str] = Counter(_POD_VOLUME.findall(_read(host, "/proc/1/mountinfo")))
+    if not roots:
+        return ""
+    commonest, _ = roots.most_common(1)[0]
+    return commonest.replace("\\040", " ")
 
 
 def selinux_type(host: Host) -> str:
-    """The SELinux type that confines this process; empty if none does."""
+    """The SELinux type that confines this process, or empty if none does."""
     context = _read(host, "/proc/self/attr/current").strip("\0").split(":")
     # A confined process is often refused the `enforce` file too, so only a plain 0 acquits SELinux.
     if len(context) < 3 or _read(host, "/sys/fs/selinux/enforce") == "0":
         return ""
-    return "" if context[2].startswith("unconfined") or context[2] == "spc_t" else context[2]
+    process_type = context[2]
+    if process_type.startswith("unconfined") or process_type == "spc_t":
+        return ""
+    return process_type
 
 
 def containerd(host: Host) -> Containerd:
-    import tomllib
-
-    path = next((each for each in _CONTAINERD_CONFIGS if _read(host, each)), "")
+    path = next((path for path in _CONTAINERD_CONFIGS if _read(host, path)), "")
     if not path:
         return Containerd()
     try:
-        documents = [tomllib.loads(_read(host, path))]
-        for pattern in documents[0].get("imports", []):
-            imported = host.glob(os.path.join(os.path.dirname(path), pattern))
-            documents += [tomllib.loads(_read(host, each)) for each in imported]
-        settings = {key: value for each in documents for key, value in _leaves(each.get("plugins", {}))}
+        settings = _plugin_settings(host, path)
         return Containerd(
-            path,
-            None if "enable_cdi" not in settings else settings["enable_cdi"] is True,
-            tuple(map(str, settings.get("cdi_spec_dirs", ()))),
-            settings.get("device_ownership_from_security_context") is True,
+            config=path,
+            cdi=settings["enable_cdi"] is True if "enable_cdi" in settings else None,
+            cdi_dirs=tuple(map(str, settings.get("cdi_spec_dirs", ()))),
+            device_ownership=settings.get("device_ownership_from_security_context") is True,
         )
     except (OSError, ValueError, TypeError, AttributeError, RecursionError):
-        return Containerd()  # containerd would not start with it, so it is not the file in use
+        # containerd would not start with this file, so it is not the one in use.
+        return Containerd()
+
+
+def _plugin_settings(host: Host, path: str) -> dict[str, Any]:
+    """The settings under `plugins` in this file, and in those that it imports, which override it."""
+    import tomllib
+
+    main = tomllib.loads(_read(host, path))
+    settings = dict(_leaves(main.get("plugins", {})))
+    for pattern in main.get("imports", []):
+        for imported_path in host.glob(os.path.join(os.path.dirname(path), pattern)):
+            imported = tomllib.loads(_read(host, imported_path))
+            settings.update(_leaves(imported.get("plugins", {})))
+    return settings
 
 
 def _leaves(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The keys have stayed the same while each version of the format renamed the tables around them."""
     for key, value in table.items():
-        yield from _leaves(value) if isinstance(value, dict) else [(key, value)]
+        if isinstance(value, dict):
+            yield from _leaves(value)
+        else:
+            yield key, value
 
 
 def _read(host: Host, path: str) -> str:

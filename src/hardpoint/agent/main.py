@@ -75,7 +75,9 @@ async def _serve(source: Source, config: Config, content: bytes) -> None:
             context,
             lambda: installed([], {key: type(each) for key, each in reloader.providers.items()}),
         )
-        manager = Manager(options, inventory, directory, context.unready, attacher.pre_start)
+        manager = Manager(
+            options, inventory, directory, context.unready, attacher.pre_start, context.connection.told
+        )
         parts["serving the device plugin API"] = manager.run
         parts["keeping CDI specs"] = functools.partial(manager.specs.keep, context.watcher)
         parts["remembering hardware"] = inventory.keep_memory

@@ -1,14 +1,16 @@
 """Applies a changed config file without a restart."""
 
 import asyncio
+import functools
 import logging
 import os
 
 from msgspec.structs import asdict, replace
 
 from hardpoint._util import logs, metrics
-from hardpoint._util.aio import Wakeup, in_daemon_thread
-from hardpoint._util.errors import ConfigError
+from hardpoint._util.aio import Wakeup, in_daemon_thread, reconcile
+from hardpoint._util.errors import ConfigError, HardpointError
+from hardpoint._util.watching import Subscription
 from hardpoint.agent.context import Context
 from hardpoint.api.provider import Provider
 from hardpoint.config import Config, Source
@@ -18,38 +20,48 @@ from hardpoint.linux.host import trail_to
 log = logging.getLogger(__name__)
 
 _LIVE_OPTIONS = ("domain", "log_level", "log_format")
-_QUIET_SECONDS = 0.5  # a file that is half written may be valid
+# A file that is half written may be valid, so it must stay the same for this long.
+_QUIET_SECONDS = 0.5
+_POLL_SECONDS = 60
 
 
 class Reloader:
     def __init__(self, context: Context, source: Source, config: Config, content: bytes) -> None:
-        self.providers = config.providers  # those in use
-        self.refusal = ""  # why they are not the file's
+        # These are the providers in use. If they are not the file's, `refusal` says why.
+        self.providers = config.providers
+        self.refusal = ""
         self._context = context
         self._source = source
         self._slips = config.slips
         self._apis = {key: provider.api for key, provider in config.providers.items()}
-        self._content: bytes | str = content  # or why it could not be read
+        # This is what was last applied or refused: the file's bytes, or why they could not be read.
+        self._handled: bytes | str | None = content
 
     async def run(self) -> None:
-        if self._source.path is None or not os.path.isfile(self._source.path):  # a pipe cannot be read twice
+        path = self._source.path
+        # A pipe cannot be read twice.
+        if path is None or not os.path.isfile(path):
             return
         wake = Wakeup()
-        with self._context.watcher.subscribe(wake.set) as watching:
-            while True:
-                # Notes each link on the way, and so sees a ConfigMap's swap too.
-                if watching.follow(trail_to([self._source.path])):
-                    wake.set()
-                if (content := await self._settled()) != self._content:
-                    self._content = content
-                    await self._apply(content)
-                await wake.sleep(watching.interval(60))
+        with self._context.watcher.subscribe(wake.set) as subscription:
+            await reconcile("reloading", functools.partial(self._check, path, subscription), wake=wake)
 
-    async def _settled(self) -> bytes | str:
-        last = self._content
-        while (content := self._read()) != last:
-            last = content
+    async def _check(self, path: str, subscription: Subscription) -> float:
+        # Each link on the way is watched, which shows a ConfigMap's swap too.
+        if subscription.follow(trail_to([path])):
+            subscription.wake()
+        content = await self._read_when_quiet()
+        if content != self._handled:
+            await self._reload(content)
+        return subscription.interval(_POLL_SECONDS)
+
+    async def _read_when_quiet(self) -> bytes | str:
+        previous = self._handled
+        content = self._read()
+        while content != previous:
             await asyncio.sleep(_QUIET_SECONDS)
+            previous = content
+            content = self._read()
         return content
 
     def _read(self) -> bytes | str:
@@ -58,33 +70,49 @@ class Reloader:
         except ConfigError as error:
             return str(error)
 
-    async def _apply(self, content: bytes | str) -> None:
+    async def _reload(self, content: bytes | str) -> None:
+        self._handled = content
         try:
-            if isinstance(content, str):
-                raise ConfigError(content)
-            config = await in_daemon_thread(lambda: self._source.load(content))
-            refuse_new_slips(self._slips, config.slips)
-            providers = {key: self._keeping_api(key, each) for key, each in config.providers.items()}
+            await self._apply(content)
         except ConfigError as error:
+            self._refuse(str(error))
             log.error("keeping the previous config: %s", error)
-            self.refusal = str(error)
-            metrics.count_reload("failure")
-            return
+        except Exception as error:
+            # The file may be blameless, as when no thread can be started. So it is tried again.
+            self._handled = None
+            self._refuse(f"{self._source.path} could not be applied: {error!r}")
+            raise HardpointError(f"keeping the previous config: {self.refusal}") from error
+        else:
+            log.info("applied the changed %s", self._source.path)
+            self.refusal = ""
+            metrics.count_reload("success")
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = reason
+        metrics.count_reload("failure")
+
+    async def _apply(self, content: bytes | str) -> None:
+        if isinstance(content, str):
+            raise ConfigError(content)
+        config = await in_daemon_thread(lambda: self._source.load(content))
+        refuse_new_slips(self._slips, config.slips)
+        providers = {key: self._keeping_api(key, provider) for key, provider in config.providers.items()}
+
+        self._context.inventory.configure(providers)
+        self.providers = providers
+        self._slips = config.slips
+        self._apis |= {key: provider.api for key, provider in providers.items()}
+
         logs.configure(config.options.log_level, config.options.log_format)
         for warning in config.warnings:
             log.warning("%s", warning)
-        in_use = asdict(self._context.options)
+        options_in_use = asdict(self._context.options)
         for name, value in asdict(config.options).items():
-            if name not in _LIVE_OPTIONS and value != in_use[name]:
+            if name not in _LIVE_OPTIONS and value != options_in_use[name]:
                 log.warning("the new %s takes effect at the next restart", name.replace("_", "-"))
-        self._apis |= {key: provider.api for key, provider in providers.items()}
-        self.providers, self._slips = providers, config.slips
-        self._context.inventory.configure(providers)
-        log.info("applied the changed %s", self._source.path)
-        self.refusal = ""
-        metrics.count_reload("success")
 
     def _keeping_api(self, key: str, provider: Provider) -> Provider:
+        """The provider on the API that it has had since the agent started."""
         api = self._apis.get(key, provider.api)
         if api == provider.api:
             return provider

@@ -7,8 +7,13 @@ from hardpoint.inventory import Inventory
 
 
 async def notify_when_scanned(inventory: Inventory) -> None:
-    """Not once it has registered, as for /readyz: the kubelet waits for this."""
-    if path := os.environ.get("NOTIFY_SOCKET"):
-        await inventory.until_ready()
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as manager:
-            manager.sendto(b"READY=1", f"\0{path[1:]}" if path.startswith("@") else path)
+    """Unlike /readyz, this cannot wait for registration, since the kubelet starts only afterwards."""
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):
+        # This is how systemd writes an address in the abstract namespace.
+        address = "\0" + address[1:]
+    await inventory.until_ready()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as manager:
+        manager.sendto(b"READY=1", address)

@@ -1,6 +1,7 @@
-"""What the parts that use the API server know of it."""
+"""What the agent's parts share with the one that uses the API server. Importing it loads no API client."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from hardpoint._util.aio import Latest
 
@@ -8,8 +9,20 @@ if TYPE_CHECKING:
     from hardpoint.clients.kube import Client
 
 
+class Told(NamedTuple):
+    """The counts in the list of devices that the kubelet was last sent for one resource."""
+
+    capacity: int
+    allocatable: int
+
+
 class Connection:
     def __init__(self) -> None:
-        self.client: Latest[Client | None] = Latest(None)  # None while there is none
-        self.node_uid = Latest("")  # empty while the Node is not seen
-        self.sliced = Latest(False)  # DRA devices can be claimed now
+        # This is None until the agent has credentials.
+        self.client: Latest[Client | None] = Latest(None)
+        # This is empty while the Node is not seen.
+        self.node_uid = Latest("")
+        # This is true while DRA devices can be claimed.
+        self.sliced = Latest(False)
+        # This has an entry for each device plugin resource that has sent a list on a stream still open.
+        self.told: Latest[Mapping[str, Told]] = Latest({})

@@ -1,107 +1,79 @@
-"""Keeps this Node true: watches it, and writes only when it differs."""
+"""Keeps the providers' facts on the Node, and takes the startup taint off. It writes only what differs."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Collection
+from http import HTTPStatus
 
-from hardpoint._util.aio import Backoff, Latest, RateLimiter, Wakeup
+from hardpoint._util.aio import Backoff, Latest, reconcile
 from hardpoint._util.logs import ErrorLog
-from hardpoint.clients.kube import JSON_PATCH, ApiError, Client, Object, url
+from hardpoint.clients.kube import ApiError, Object
 from hardpoint.config import Options
-from hardpoint.controllers.node import taint
-from hardpoint.controllers.node.facts import Key, Plan, changed_keys, plan
-from hardpoint.inventory import Inventory
+from hardpoint.controllers.node.facts import Key, Plan, changed_keys, plan, shortfalls, taint_removal
+from hardpoint.controllers.node.mirror import NodeMirror
+from hardpoint.inventory import Snapshot
 
 log = logging.getLogger(__name__)
 
-_BURST, _SECONDS_PER_WRITE = 30, 2  # bounds a fight with a program that keeps undoing our keys
-_WATCH_LAG_SECONDS = 2
-_REFUSALS = (400, 403, 422)  # what admission webhooks and policies answer
+# Admission webhooks and policies answer with these.
+_REFUSALS = (400, 403, 422)
 
 
 class NodeReconciler:
-    def __init__(self, client: Client, options: Options, inventory: Inventory, sliced: Latest[bool]) -> None:
-        self.node: Latest[Object | None] = Latest(None)
-        self._client = client
+    def __init__(
+        self, mirror: NodeMirror, options: Options, snapshot: Latest[Snapshot], sliced: Latest[bool]
+    ) -> None:
+        self._mirror = mirror
         self._options = options
-        self._inventory = inventory
+        self._snapshot = snapshot
         self._sliced = sliced
-        self._path = url("/api/v1/nodes/{}", options.node_name)
-        self._owned: tuple[str, frozenset[Key]] = ("", frozenset())  # with the Node's UID
+        # The keys that this process has published are remembered for one Node, not for its namesake.
+        self._owned: frozenset[Key] = frozenset()
+        self._owned_on_uid = ""
         self._foreign: frozenset[Key] = frozenset()
         self._refused: set[Key] = set()
-        self._refusals = ErrorLog(log, "publishing")
-        self._retries, self._retry_at = Backoff(2, 300), 0.0
-        self._waiting_for: list[str] = []
-        self._writes = RateLimiter(_BURST, _SECONDS_PER_WRITE)
-        self._outdated: Object | None = None
-
-    @property
-    def uid(self) -> str:
-        return self.node.value["metadata"]["uid"] if self.node.value else ""
+        self._refusal_log = ErrorLog(log, "publishing")
+        self._refusal_backoff = Backoff(2, 300)
+        self._retry_refused_at = 0.0
+        self._shortfalls: list[str] = []
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._watch())
-            tasks.create_task(self._reconcile())
+        await reconcile(
+            "updating the Node", self._sync, on=[self._mirror.latest, self._snapshot, self._sliced]
+        )
 
-    async def _watch(self) -> None:
-        name = self._options.node_name
-        error_log, absent = ErrorLog(log, f"watching Node {name}"), ErrorLog(log, f"Node {name}")
-        async for nodes in self._client.mirror(
-            "/api/v1/nodes", error_log, fieldSelector=f"metadata.name={name}"
-        ):
-            self.node.set(nodes.get(name))
-            if name in nodes:
-                absent.clear()
-            else:
-                absent.report("does not exist; check --node-name")
-
-    async def _reconcile(self) -> None:
-        error_log, backoff, wake = ErrorLog(log, "updating the Node"), Backoff(0.5, 60), Wakeup()
-        snapshots = self._inventory.snapshot
-        with self.node.listening(wake.set), snapshots.listening(wake.set), self._sliced.listening(wake.set):
-            while True:
-                try:
-                    await self._catch_up()
-                    if node := self.node.value:
-                        await self._publish(node)
-                        await self._untaint(node)
-                        backoff.reset()
-                        error_log.clear()
-                except ApiError as error:
-                    if error.status == 409:
-                        self._outdated = node
-                        await wake.sleep(backoff.next())
-                    else:
-                        error_log.report(error)
-                        await asyncio.sleep(error.retry_after + backoff.next())
-                    continue
-                await wake.sleep(max(self._retry_at - time.monotonic(), 1) if self._refused else None)
-
-    async def _catch_up(self) -> None:
-        """After a write or a conflict there is a newer Node, which a watch that has hung never brings."""
-        if self._outdated:
-            try:
-                async with asyncio.timeout(_WATCH_LAG_SECONDS):
-                    await self.node.until(lambda node: node != self._outdated)
-            except TimeoutError:
-                self.node.set(await self._client.find(self._path))
-            self._outdated = None
+    async def _sync(self) -> float | None:
+        node = await self._mirror.current()
+        if node is None:
+            return None
+        try:
+            await self._publish(node)
+            await self._remove_taint(node)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            # There is a newer Node, which a watch that has hung would never bring.
+            self._mirror.latest.set(await self._mirror.fetch())
+            return 0
+        if self._refused:
+            return max(self._retry_refused_at - time.monotonic(), 1)
+        return None
 
     async def _publish(self, node: Object) -> None:
         planned = self._plan(node)
         for kind, name in sorted(planned.foreign - self._foreign):
             log.info("%s in the Node's %s was set by another program, and is left to it", name, kind)
         self._foreign = planned.foreign
+
         pending = changed_keys(planned.patch)
         self._refused.intersection_update(pending)
         if not self._refused:
-            self._refusals.clear()
-            self._retries.reset()
-        elif time.monotonic() >= self._retry_at:
-            return await self._publish_singly(node, pending)
+            self._refusal_log.clear()
+            self._refusal_backoff.reset()
+        elif time.monotonic() >= self._retry_refused_at:
+            await self._publish_singly(node, pending)
+            return
+
         try:
             await self._write(node, self._plan(node, self._refused))
         except ApiError as error:
@@ -111,53 +83,64 @@ class NodeReconciler:
 
     async def _publish_singly(self, node: Object, pending: list[Key]) -> None:
         """An admission policy refuses a whole patch for one key, and need not say which."""
-        self._retry_at = time.monotonic() + self._retries.next()
+        self._retry_refused_at = time.monotonic() + self._refusal_backoff.next()
         refusals = []
         for key in pending:
+            only_this_key = self._plan(node, refused=self._refused - {key}, later=set(pending) - {key})
             try:
-                node = await self._write(node, self._plan(node, self._refused - {key}, {*pending} - {key}))
-                self._refused.discard(key)
+                node = await self._write(node, only_this_key)
             except ApiError as error:
                 if error.status not in _REFUSALS:
                     raise
                 self._refused.add(key)
-                refusals.append(f"{key[1]} in the Node's {key[0]} is left as it is: {error}")
+                kind, name = key
+                refusals.append(f"{name} in the Node's {kind} is left as it is: {error}")
+            else:
+                self._refused.discard(key)
         try:
             await self._write(node, self._plan(node, self._refused))
         except ApiError:
-            self._refused.clear()  # a write with none of them fails too, so they are not to blame
+            # A write with none of those keys fails too, so they are not to blame.
+            self._refused.clear()
             raise
-        for each in refusals:
-            self._refusals.report(each)
+        for refusal in refusals:
+            self._refusal_log.report(refusal)
 
     def _plan(self, node: Object, refused: Collection[Key] = (), later: Collection[Key] = ()) -> Plan:
-        snapshot = self._inventory.snapshot.value
-        remembered = self._owned[1] if self._owned[0] == node["metadata"]["uid"] else frozenset()
-        serving = {name for name, offer in snapshot.offers.items() if offer.api == "device-plugin"}
-        return plan(node, snapshot.node, snapshot.complete, remembered, serving, refused, later)
+        snapshot = self._snapshot.value
+        is_same_node = node["metadata"]["uid"] == self._owned_on_uid
+        return plan(
+            node,
+            snapshot.node,
+            withdraw=snapshot.complete,
+            remembered=self._owned if is_same_node else frozenset(),
+            serving=snapshot.served_by("device-plugin").keys(),
+            refused=refused,
+            later=later,
+        )
 
     async def _write(self, node: Object, planned: Plan) -> Object:
-        """Gives the Node as it is then."""
+        """Gives the Node as it is afterwards."""
         if planned.patch:
-            await self._writes.wait()
-            self._outdated, node = node, await self._client.patch(f"{self._path}/status", planned.patch)
+            await self._mirror.write_limit.wait()
+            node = await self._mirror.patch_status(planned.patch)
             if changed_keys(planned.patch):
                 names = ", ".join(name for _, name in sorted(planned.owned))
                 log.info("updated the Node: %s", names or "withdrew all")
-        self._owned = node["metadata"]["uid"], planned.owned
+        self._owned = planned.owned
+        self._owned_on_uid = node["metadata"]["uid"]
         return node
 
-    async def _untaint(self, node: Object) -> None:
+    async def _remove_taint(self, node: Object) -> None:
         key = self._options.startup_taint
-        if not (key and (patch := taint.removal(node, key))):
+        patch = taint_removal(node, key) if key else []
+        if not patch:
             return
-        snapshot = self._inventory.snapshot.value
-        short = taint.shortfalls(node, snapshot, self._options.expected, self._sliced.value)
-        if short and short != self._waiting_for:
-            log.info("keeping the taint %s: %s", key, "; ".join(short))
-        self._waiting_for = short
-        if not short:
-            await self._writes.wait()
-            await self._client.patch(self._path, patch, JSON_PATCH)
-            self._outdated = node
+        reasons = shortfalls(node, self._snapshot.value, self._options.expected, self._sliced.value)
+        if reasons and reasons != self._shortfalls:
+            log.info("keeping the taint %s: %s", key, "; ".join(reasons))
+        self._shortfalls = reasons
+        if not reasons:
+            await self._mirror.write_limit.wait()
+            await self._mirror.patch_spec(patch)
             log.info("removed the taint %s", key)

@@ -10,8 +10,11 @@ from hardpoint.inventory import Assignment
 
 log = logging.getLogger(__name__)
 
-BURST, SECONDS_PER_EVENT = 20, 60
-_MAX_SUBJECTS = 1024  # more than a node has pods
+BURST = 20
+SECONDS_PER_EVENT = 60
+# This is more than a node has pods.
+_MAX_SUBJECTS = 1024
+_MAX_MESSAGE_LENGTH = 1024
 
 
 class Recorder:
@@ -21,7 +24,7 @@ class Recorder:
         self._client = client
         self._node_name = node_name
         self._error_log = ErrorLog(log, "raising Events")
-        # One for each subject, so that a flapping device cannot use up what another pod needs.
+        # Each subject has its own limit, so that a flapping device cannot use up what another pod needs.
         self._limiters: dict[tuple[str, ...], RateLimiter] = {}
 
     async def on_node(self, level: str, reason: str, message: str) -> bool:
@@ -34,11 +37,7 @@ class Recorder:
         return await self._raise(pod, level, reason, message)
 
     async def _raise(self, subject: Object, level: str, reason: str, message: str) -> bool:
-        key = tuple(subject.values())
-        limiter = self._limiters[key] = self._limiters.pop(key, RateLimiter(BURST, SECONDS_PER_EVENT))
-        if len(self._limiters) > _MAX_SUBJECTS:
-            del self._limiters[next(iter(self._limiters))]
-        if not limiter.take():
+        if not self._limiter(subject).take():
             return False
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         event = {
@@ -46,18 +45,27 @@ class Recorder:
             "involvedObject": {"apiVersion": "v1", **subject},
             "type": level,
             "reason": reason,
-            "message": message[:1024],
+            "message": message[:_MAX_MESSAGE_LENGTH],
             "source": {"component": "hardpoint", "host": self._node_name},
             "firstTimestamp": now,
             "lastTimestamp": now,
             "count": 1,
         }
+        namespace = subject.get("namespace", "default")
         try:
-            await self._client.create(
-                url("/api/v1/namespaces/{}/events", subject.get("namespace", "default")), event
-            )
+            await self._client.create(url("/api/v1/namespaces/{}/events", namespace), event)
         except ApiError as error:
             self._error_log.report(error)
             return False
         self._error_log.clear()
         return True
+
+    def _limiter(self, subject: Object) -> RateLimiter:
+        """The limiters are kept in the order of their last use, and the longest unused is dropped first."""
+        key = tuple(subject.values())
+        limiter = self._limiters.pop(key, None) or RateLimiter(BURST, SECONDS_PER_EVENT)
+        self._limiters[key] = limiter
+        if len(self._limiters) > _MAX_SUBJECTS:
+            longest_unused = next(iter(self._limiters))
+            del self._limiters[longest_unused]
+        return limiter

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import functools
 import logging
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from hardpoint._util.aio import Wakeup, in_daemon_thread
+from hardpoint._util.aio import Latest, Wakeup, in_daemon_thread
 from hardpoint._util.logs import ErrorLog
 from hardpoint.api.conditions import Condition, Kind
 from hardpoint.config import Options
+from hardpoint.controllers.node.connection import Told
 from hardpoint.inventory import Inventory, Offer
 from hardpoint.inventory.holdings import Holding
 from hardpoint.kubelet.deviceplugin.device_info import DeviceInfo
@@ -32,6 +34,7 @@ class Manager:
         directory: PluginDirectory,
         unready: dict[str, str],
         pre_start: PreStart,
+        told: Latest[Mapping[str, Told]],
     ) -> None:
         self.specs = OwnerSpecs(options, inventory, directory)
         self._options = options
@@ -39,6 +42,7 @@ class Manager:
         self._directory = directory
         self._unready = unready
         self._pre_start = pre_start
+        self._told = told
 
     async def run(self) -> None:
         self._directory.sweep()
@@ -101,7 +105,7 @@ class Manager:
                             offer = await self._with_files(offer, links, error_log)
                         if server is None:
                             server = DevicePluginServer(
-                                offer, links, self._pre_start, self._inventory, info.keep
+                                offer, links, self._pre_start, self._inventory, info.keep, self._told
                             )
                             self._inventory.tracker.rely_on(server.streams)
                             registration = Registration(server, self._directory, self._unready)

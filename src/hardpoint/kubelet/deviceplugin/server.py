@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
@@ -14,6 +14,7 @@ from hardpoint._util.errors import HardpointError
 from hardpoint.api.model import Device
 from hardpoint.clients.grpc import Service
 from hardpoint.clients.proto import deviceplugin_pb2 as wire
+from hardpoint.controllers.node.connection import Told
 from hardpoint.inventory import Inventory, Offer
 from hardpoint.kubelet.deviceplugin.links import Links
 from hardpoint.kubelet.deviceplugin.preference import prefer
@@ -36,6 +37,7 @@ class DevicePluginServer:
         pre_start: PreStart,
         inventory: Inventory,
         before_list: Callable[[Offer], Awaitable[None]],
+        told: Latest[Mapping[str, Told]],
     ) -> None:
         self.name = offer.resource.name
         self.streams: Latest[tuple[object, ...]] = Latest(())  # one token for each that has sent its list
@@ -50,6 +52,7 @@ class DevicePluginServer:
         self._before_start = pre_start
         self._inventory = inventory
         self._before_list = before_list
+        self._told = told
         self._listing: Latest[wire.ListAndWatchResponse | None] = Latest(None)
         self._epoch = Latest(0)
         self._muted = Latest(False)
@@ -104,9 +107,16 @@ class DevicePluginServer:
                         if sent is None:
                             self.streams.set((*self.streams.value, token))
                         yield (sent := listing)
+                        self._note_sent(listing)
                     await wake.sleep()
         finally:
             self.streams.set(tuple(each for each in self.streams.value if each is not token))
+            if not self.streams.value:
+                self._told.set({name: told for name, told in self._told.value.items() if name != self.name})
+
+    def _note_sent(self, listing: wire.ListAndWatchResponse) -> None:
+        healthy = sum(device.health == "Healthy" for device in listing.devices)
+        self._told.set({**self._told.value, self.name: Told(len(listing.devices), healthy)})
 
     async def _preferred(self, request: wire.PreferredAllocationRequest) -> wire.PreferredAllocationResponse:
         reply = wire.PreferredAllocationResponse()

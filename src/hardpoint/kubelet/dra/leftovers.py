@@ -5,18 +5,19 @@ from pathlib import Path
 from hardpoint.clients.kube import ApiError, Client, url
 from hardpoint.config import Options
 from hardpoint.kubelet.dra.paths import DraPaths
-from hardpoint.kubelet.dra.pool import SLICES, selector
 from hardpoint.kubelet.dra.records import claims_file
+from hardpoint.kubelet.dra.slices import SLICES, selector
 from hardpoint.kubelet.dra.store import SPEC_PREFIX
 
 
 def prepared_claims(options: Options) -> list[str]:
-    """Each as namespace/name. Raises StateError."""
-    return sorted(str(record) for record in claims_file(DraPaths(options)).read().values() if record.devices)
+    """The claims that have devices, as namespace/name. Raises StateError."""
+    records = claims_file(DraPaths(options)).read()
+    return sorted(str(record) for record in records.values() if record.devices)
 
 
 def files(options: Options) -> list[Path]:
-    """In the order to unlink them. The patterns also catch half-written and set-aside copies."""
+    """The files, in the order to unlink them. The patterns also catch half-written and set-aside copies."""
     paths = DraPaths(options)
     return [
         *paths.sockets(),
@@ -27,11 +28,12 @@ def files(options: Options) -> list[Path]:
 
 
 async def slices(client: Client, node_name: str) -> list[str]:
-    """API paths. Raises ApiError."""
+    """The API paths of this node's slices. Raises ApiError."""
     try:
         listed = await client.list_all(SLICES, fieldSelector=selector(node_name))
     except ApiError as error:
-        if error.status != 404:  # a cluster from before DRA
+        # A cluster from before DRA has no such collection.
+        if error.status != 404:
             raise
         return []
     return [url(SLICES + "/{}", item["metadata"]["name"]) for item in listed]

@@ -1,4 +1,4 @@
-"""Where the DRA driver's files are. Kept out of `dra`, so that looking for them loads none of it."""
+"""Where the DRA driver's files are. Every agent looks for them, so this imports nothing of the driver."""
 
 import os
 from pathlib import Path
@@ -19,22 +19,25 @@ class DraPaths:
         self.home = self._root / "plugins" / DRA_DRIVER
         self.claims = Path(options.state_dir, "claims.json")
         self.lock = self.home / "lock"
-        self.sliced = self.home / "sliced"  # exists while this node may have slices
+        # This file exists while the node may have slices.
+        self.sliced = self.home / "sliced"
         # Two agents overlap during an upgrade, and the kubelet refuses a repeated endpoint.
         token = os.urandom(_TOKEN_BYTES).hex()
         self.registration = self.registry / f"{DRA_DRIVER}-{token}.sock"
         self.endpoint = self.home / f"{token}.sock"
 
     def check_length(self) -> None:
-        if (excess := len(os.fsencode(self.registration)) - MAX_SOCKET_PATH) > 0:
+        excess = len(os.fsencode(self.registration)) - MAX_SOCKET_PATH
+        if excess > 0:
             raise ConfigError(
                 f"--kubelet-root {self._root} is {excess} bytes too long for the DRA sockets in it; "
                 "name a shorter symlink to it that the host has too"
             )
 
     def sockets(self) -> list[Path]:
-        """Every agent's, dead or alive, with the registration sockets first."""
+        """The sockets of every agent, dead or alive, with the registration sockets first."""
         return [*self.registry.glob(f"{DRA_DRIVER}-*.sock"), *self.home.glob("*.sock")]
 
     def served(self) -> bool:
+        """Whether a live agent serves DRA on this node."""
         return any(answers(str(path)) for path in self.sockets())

@@ -5,10 +5,10 @@ import shutil
 
 import click
 
-from benchmarks import compare, fleet, full_node, plot, pods, ports, recovery, rescan, webhook
+from benchmarks import compare, fleet, full_node, plot, plug, pods, ports, recovery, rescan, webhook
 from tests.support import REPO
 
-PARTS = ("compare", "full-node", "ports", "pods", "recovery", "fleet", "rescan", "webhook")
+PARTS = ("compare", "full-node", "ports", "pods", "plug", "recovery", "fleet", "rescan", "webhook")
 
 
 @click.command()
@@ -31,13 +31,15 @@ def main(parts, peer, plot_path, rounds, seconds, nodes):
             plot.save(results, plot_path)
     if "full-node" in parts:
         asyncio.run(full_node.run(seconds))
-    if os.geteuid() and (left_out := {"ports", "pods", "recovery", "fleet"} & set(parts)):
+    if os.geteuid() and (left_out := {"ports", "pods", "plug", "recovery", "fleet"} & set(parts)):
         click.echo(f"Left out, for want of root: {', '.join(sorted(left_out))}.\n", err=True)
         parts = set(parts) - left_out
     if "ports" in parts:
         asyncio.run(ports.run(rounds))
     if "pods" in parts:
         pods.run(rounds)
+    if "plug" in parts:
+        plug.run(rounds)
     if "recovery" in parts:
         recovery.run(rounds)
     if "fleet" in parts:

@@ -81,8 +81,9 @@ async def test_it_refuses_until_it_is_safe_and_then_removes_only_its_own(
     api.put(SLICES, {"metadata": {"name": "left"}, "spec": {"driver": "dra.hardpoint", "nodeName": NODE}})
     zeroed = node(api)
     for amounts in zeroed["status"].values():
-        # As the kubelet leaves them; all but the first are from an earlier config.
-        amounts |= dict.fromkeys([NITRO, "solarflare/smartNIC", "solarflare/orders", "devic.es/old"], "0")
+        # The kubelet leaves these at 0: what the agent served, and what an earlier config did.
+        earlier = ["solarflare/smartNIC", "solarflare/orders", "devic.es/old"]
+        amounts |= dict.fromkeys([*kubelet.devices, *earlier], "0")
     zeroed["metadata"]["annotations"]["cordon.hardpoint/spoilt"] = "{"
     (agent.state_dir / "cordons.json").write_text('{"version": 1, "records": {}}')
     api.put(NODES, zeroed)

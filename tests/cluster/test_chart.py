@@ -135,6 +135,7 @@ def test_an_agents_token_changes_only_its_own_keys_on_its_own_node(lab, release,
     finally:
         lab.kubectl("delete", "node", "other")
     assert patch(NODE, own) == ""
+    assert patch(NODE, {"status": {"capacity": {NITRO: "9"}, "allocatable": {NITRO: "8"}}}) == ""
     assert "only the Node that it runs on" in patch(NODE, own, bound=False)
     lab.hardpoint("cordon", NODE, "/dev/widget")
     (cordon,) = (key for key in lab.node()["metadata"]["annotations"] if key.startswith("cordon."))

@@ -111,3 +111,40 @@ def test_a_recreated_node_gets_its_facts_back(lab, host_root):
     lab.kubelet("start")
     lab.wait(lambda: facts(lab) == ("98566144", "true"))
     lab.wait_allocatable("sgx.intel.com/enclave", 110)
+
+
+def test_a_new_count_is_on_the_node_before_the_kubelet_reports_it(lab, host_root):
+    widget = "devic.es/widget"
+
+    def writers_of_allocatable():
+        entries = lab.get("node", NODE, "--show-managed-fields")["metadata"]["managedFields"]
+        return [
+            entry["manager"]
+            for entry in entries
+            if f"f:{widget}" in entry["fieldsV1"].get("f:status", {}).get("f:allocatable", {})
+        ]
+
+    (host_root / "c.yaml").write_text("devices: [{name: widget, groups: [{paths: [{path: /dev/widget*}]}]}]")
+    os.mkfifo(host_root / "dev/widget0")
+    agent = lab.start_agent("--host-root", host_root, "--config", host_root / "c.yaml")
+    lab.wait_allocatable(widget, 1)
+    writers = []
+    for _ in range(2):
+        os.mkfifo(host_root / "dev/widget1")
+        lab.wait_allocatable(widget, 2)
+        writers += writers_of_allocatable()
+        os.unlink(host_root / "dev/widget1")
+        lab.wait_allocatable(widget, 1)
+        writers += writers_of_allocatable()
+    # The kubelet reports every 10 s, so it may happen to come first once.
+    assert writers.count("hardpoint") >= 3
+
+    # It agrees with the counts: a report that it makes for another reason leaves them as they are.
+    patch_status(lab, {"status": {"capacity": {"pods": "1"}}})
+    lab.wait(lambda: lab.node()["status"]["capacity"]["pods"] != "1")
+    status = lab.node()["status"]
+    assert (status["capacity"][widget], status["allocatable"][widget]) == ("2", "1")
+    assert writers_of_allocatable() == writers[-1:]
+
+    agent.stop()
+    lab.wait_allocatable(widget, 0)

@@ -44,7 +44,7 @@ def test_scan_says_why_not_and_shows_names_as_they_are(host, flags, tmp_path):
 
 def test_scan_describes_the_node_to_autoscalers(flags):
     overlay = yaml.safe_load(hardpoint("scan", "-o", "karpenter", *flags).stdout)
-    assert overlay["spec"]["requirements"][0]["values"] == ["m5.2xlarge"]
+    assert overlay["spec"]["requirements"][0]["values"] == ["m6g.2xlarge"]
     assert overlay["spec"]["capacity"]["aws.ec2.nitro/nitro_enclaves"] == "4"
     assert overlay["spec"]["capacity"]["hugepages-1Gi"] == "4Gi"
     tags = hardpoint("scan", "-o", "cluster-autoscaler", *flags).stdout.splitlines()

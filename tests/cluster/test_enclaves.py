@@ -109,7 +109,7 @@ def test_pods_on_one_node_get_cids_of_their_own(lab):
     host, config = lab.directory / "host", lab.directory / "config.yaml"
     lab.hardpoint("simulate", host, "nitro")
     lab.run("mknod", "/dev/nitro_enclaves", "c", "1", "5")
-    config.write_text("nitro: {maxEnclaves: auto}")
+    config.write_text("nitro: {maxEnclaves: 2}")
     lab.start_agent("--host-root", host, "--config", config)
     lab.wait_allocatable(SLOT, 2)
     lab.run_pods(pod("a", {SLOT: 1}), pod("b", {SLOT: 1}))

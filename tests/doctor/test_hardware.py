@@ -47,7 +47,7 @@ def test_a_sound_host_and_one_without_the_hardware_have_no_faults(host, key):
         ({POOL: ""}, FITTING, "failure", "Set cpu_count"),
         ({POOL: "one"}, FITTING, "failure", "is not a CPU"),
         ({POOL: None}, FITTING, "failure", "host's /sys"),
-        ({}, "", "warning", "Set nitro.maxEnclaves to auto"),
+        ({POOL: "1,5"}, "nitro: {maxEnclaves: 4}", "warning", "Set nitro.maxEnclaves to auto"),
         ({POOL: "1,5"}, "nitro: {advertiseCpus: true}", "warning", "offline CPUs (1,2,5,6)"),
         ({f"{NUMA}/node0/{PAGES}": 0}, FITTING, "failure", "Raise memory_mib"),
         ({f"{NUMA}/node0/{PAGES}": 0, f"{NUMA}/node1/{PAGES}": 2}, FITTING, "failure", "on node0, but node1"),

@@ -19,11 +19,12 @@ WITH_CPUS = "nitro: {advertiseCpus: true}"
 
 @pytest.fixture(autouse=True)
 def hardware(host):
-    simulate(host.root, "nitro")
+    """Most instances have two CPUs to a core, so the pool has two cores."""
+    simulate(host.root, "nitro").write("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list", "0,4")
 
 
 def test_four_slots_share_the_file_and_a_container_gets_it_once(host):
-    (slots,) = scan(host, key="nitro").resources
+    (slots,) = scan(host, "nitro: {maxEnclaves: 4}", "nitro").resources
     assert slots.name == SLOTS
     assert [device.id for device in slots.devices] == [f"nitro_enclaves_{n}" for n in range(4)]
     assert slots.grant(slots.devices[:2]) == Grant((DeviceNode(DEVICE, permissions="rw"),), env=CIDS_OF_TWO)
@@ -55,7 +56,8 @@ def test_a_directory_is_no_device(host):
 
 
 @pytest.mark.parametrize(
-    ("text", "slots"), [("2", 2), ("", 4), ("0", 4), ("-1", 4), ("5", 4), ("two", 4), (" 2", 4)]
+    ("text", "slots"),
+    [("2", 2), ("", None), ("0", None), ("-1", None), ("5", None), ("two", None), (" 2", None)],
 )
 def test_max_enclaves_variable(text, slots):
     config = load(environ={"MAX_ENCLAVES_PER_NODE": text})
@@ -106,6 +108,48 @@ def test_auto_offers_a_slot_for_each_core_and_keeps_the_held(host, pool, held, o
     assert (SLOTS in found.missing) == (not pool)
 
 
+@pytest.mark.parametrize(
+    ("pool", "held", "offered"),
+    [
+        ("1,5", [], [0]),
+        ("2-15", [], [0, 1, 2, 3]),
+        ("", [], [0, 1, 2, 3]),
+        ("1,5", [3], [3]),
+        ("1,5", [1, 2, 3], [1, 2, 3]),
+    ],
+)
+def test_by_default_slots_follow_the_pool_and_are_four_without_one(host, pool, held, offered):
+    host.write(POOL, pool)
+    holds = Held(frozenset((SLOTS, f"nitro_enclaves_{n}") for n in held), known=True)
+    found = scan(host, key="nitro", held=holds)
+    assert [device.id for device in found.resources[0].devices] == [f"nitro_enclaves_{n}" for n in offered]
+    assert (len(found.withdrawn), found.missing) == (4 - len(offered), {})
+
+
+async def test_the_default_never_withdraws_a_slot_that_was_granted_as_one_of_four(host, kubelet, start_agent):
+    host.write(POOL, "1,5")
+    agent = await start_agent(config="nitro: {maxEnclaves: 4}")
+    await kubelet.until_allocatable(SLOTS, 4)
+    for pod in "abcd":
+        await kubelet.admit(pod, SLOTS)
+    for pod in "abc":
+        kubelet.delete(pod)
+    await agent.stop()
+    await kubelet.until_allocatable(SLOTS, 0)
+
+    await start_agent()
+    await kubelet.until(lambda: kubelet.allocatable(SLOTS))
+    assert kubelet.devices[SLOTS]["nitro_enclaves_3"]
+    await kubelet.until_allocatable(SLOTS, 1)
+    assert kubelet.devices[SLOTS]["nitro_enclaves_3"]
+
+
+def test_a_slot_brings_vsock_where_the_host_has_it(host):
+    host.plug("/dev/vsock")
+    (slots,) = scan(host, key="nitro").resources
+    assert slots.grant(slots.devices).host_paths == (DEVICE, "/dev/vsock")
+
+
 def test_auto_counts_a_core_of_one_cpu(host):
     host.write("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list", 0)
     host.write(POOL, "1-3")
@@ -136,10 +180,12 @@ async def test_auto_follows_the_pool_and_no_holder_is_disturbed(host, kubelet, s
     await kubelet.until_allocatable(SLOTS, 3)
 
 
-def test_compat_gives_awss_exact_grant(host):
+def test_compat_gives_awss_four_slots_and_exact_grant(host):
+    host.plug("/dev/vsock")
     given = NITRO.read([], {})
     (slots,) = NITRO.prepare(given).load().providers["nitro"].scan(Host(host.root), Held()).resources
     assert slots.grant(slots.devices[:1]) == Grant.of(DEVICE)
+    assert len(slots.devices) == 4
 
 
 def test_the_overlay_says_what_karpenter_needs(host):

@@ -16,8 +16,8 @@ from hardpoint.cli import nitro
 from hardpoint.linux.cpulist import format_cpu_list, parse_cpu_list
 from hardpoint.linux.quantity import parse_quantity
 from hardpoint.providers.nitro import reserve
-from hardpoint.providers.nitro.plan import plan
-from hardpoint.providers.nitro.pools import CPU_DIRECTORY, MODULE, NODE_DIRECTORY, POOL
+from hardpoint.providers.nitro.driver import CPU_DIRECTORY, MODULE, NODE_DIRECTORY, POOL
+from hardpoint.providers.nitro.plan import make_plan
 from hardpoint.testing import SimulatedHost, simulate
 from tests.support import hardpoint
 
@@ -235,11 +235,11 @@ def idle(tmp_path_factory):
 @given(st.integers(1, 12), st.integers(1, 20_000), st.sampled_from([None, MI, 2 * MI, GI, 16 * GI]))
 def test_the_nearest_request_is_possible(idle, cpus, mebibytes, page_size):
     try:
-        made = plan(idle, cpus, mebibytes * MI, page_size)
+        made = make_plan(idle, cpus, mebibytes * MI, page_size)
     except HardpointError as error:
         nearest = re.search(r"--cpus (\d+) --memory (\w+) --page-size (\w+)$", str(error)).groups()
-        made = plan(idle, *(int(parse_quantity(each)) for each in nearest))
-    assert made.cpus % 2 == 0 and made.wanted_pages * made.pages.size >= 64 * MI
+        made = make_plan(idle, *(int(parse_quantity(each)) for each in nearest))
+    assert made.cpus % 2 == 0 and made.page_count * made.old_pages.size >= 64 * MI
 
 
 @pytest.mark.parametrize(
@@ -256,9 +256,80 @@ def test_the_commands_refusals(host, flags, status, words):
     assert (done.returncode, words in done.stderr, done.stdout) == (status, True, ""), done.stderr
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "either --cpus or --cpu-pool"),
+        (["--cpus=2", "--cpu-pool=3,7"], "either --cpus or --cpu-pool"),
+        (["--cpu-pool="], "names no CPU"),
+        (["--cpu-pool=3;7"], "is not a CPU"),
+    ],
+)
+def test_the_command_takes_one_way_of_naming_cpus(host, flags, words):
+    done = hardpoint("nitro", "reserve", "--memory=1Gi", *flags, "--host-root", host.root)
+    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+
+
+def test_a_list_takes_exactly_those_cpus_and_pages_on_their_numa_node(kernel):
+    cpus = parse_cpu_list("7,15,5,13")
+    assert "would be 5,7,13,15 on node1" in kernel.reserve(cpus, GI, dry_run=True) and not kernel.writes
+    kernel.reserve(cpus, GI)
+    assert "already 5,7,13,15" in kernel.reserve(cpus, GI)
+    assert (kernel.state(), kernel.writes) == (("5,7,13,15", {(1, GI): 1}), 2)
+    kernel.reserve(parse_cpu_list("6-7,14-15"), GI)
+    assert kernel.state() == ("6-7,14-15", {(1, GI): 1})
+
+
+@pytest.mark.parametrize(
+    ("cpus", "words"),
+    [
+        ("0,8", "CPU 0's core .0,8. must stay"),
+        ("3", "The nearest is --cpu-pool 3,11"),
+        ("3,4,11,12", "node0 lacks CPU 4,12"),
+        ("3,11,16-17", "no CPU 16-17 online"),
+        ("1", "whole cores, which have 2 CPUs"),
+        ("1,2", "The nearest is --cpu-pool 1-2,9-10. The node is as it was"),
+    ],
+)
+def test_a_list_that_the_driver_would_refuse_changes_nothing(kernel, cpus, words):
+    kernel.reserve(4, GI)
+    with pytest.raises(HardpointError, match=words):
+        kernel.reserve(parse_cpu_list(cpus), 2 * GI)
+    assert kernel.state() == ("1-2,9-10", {(0, GI): 1})
+
+
+def test_a_pool_in_use_is_not_traded_for_other_cpus(kernel):
+    kernel.reserve(2, GI)
+    kernel.host.write(f"{MODULE}/refcnt", 1)
+    with pytest.raises(HardpointError, match="enclaves use the CPU pool 1,9"):
+        kernel.reserve(parse_cpu_list("2,10"), GI)
+    assert "already 1,9" in kernel.reserve(parse_cpu_list("1,9"), GI)
+
+
+@pytest.mark.parametrize(
+    ("cpus", "memory", "page_size", "nearest"),
+    [
+        (8, 39900 * MI, None, "--cpus 8 --memory 39Gi --page-size 1Gi"),
+        (8, 39900 * MI, 2 * MI, "--cpus 8 --memory 32Gi --page-size 2Mi"),
+        (2, 9 * GI, 2 * MI, "--cpus 2 --memory 8Gi --page-size 2Mi"),
+    ],
+)
+def test_more_small_pages_than_enclaves_can_take_are_refused(kernel, cpus, memory, page_size, nearest):
+    kernel.host.write(f"{NODE_DIRECTORY}/node1/meminfo", f"Node 1 MemFree:  {64 * MI} kB")
+    with pytest.raises(HardpointError, match=f"The nearest is {nearest}"):
+        kernel.reserve(cpus, memory, page_size)
+    assert not kernel.writes
+
+
+def test_large_pages_from_the_boot_count_towards_any_size(kernel):
+    kernel.host.write(kernel.file(1, GI), 39)
+    assert "hugepages-1Gi: already 39Gi on node1" in kernel.reserve(8, 39900 * MI)
+    assert kernel.state() == ("4-7,12-15", {(1, GI): 39})
+
+
 def test_a_node_without_the_driver_or_a_spare_core(host):
     with pytest.raises(HardpointError, match="modprobe nitro_enclaves"):
-        plan(Host(host.root), 2, GI, None)
+        make_plan(Host(host.root), 2, GI, None)
     Kernel(host).host.write(f"{CPU_DIRECTORY}/online", "0,8")
     with pytest.raises(HardpointError, match="larger instance"):
-        plan(Host(host.root), 2, GI, None)
+        make_plan(Host(host.root), 2, GI, None)

@@ -19,14 +19,14 @@ class Registers(NamedTuple):
     edx: int = 0
 
 
-Leaves = Mapping[tuple[int, int], Registers]  # by leaf and subleaf
+Leaves = Mapping[tuple[int, int], Registers]  # The key is a leaf and its subleaf.
 
 
 def read_leaves(host: Host, wanted: Iterable[tuple[int, int]]) -> Leaves:
     """Those that the host's processor has. Raises OSError if it cannot be asked."""
-    if (text := host.read(RECORD)) is not None:
-        rows = ([int(number, 16) for number in line] for line in _LINE.findall(text))
-        return {(leaf, subleaf): Registers(*registers) for leaf, subleaf, *registers in rows}
+    recorded = host.read(RECORD)
+    if recorded is not None:
+        return _parse_leaves(recorded)
     if host.read("/proc/sys/kernel/random/boot_id") != boot_id():
         raise OSError("the host root does not have this machine's /proc")
     try:
@@ -35,9 +35,20 @@ def read_leaves(host: Host, wanted: Iterable[tuple[int, int]]) -> Leaves:
         raise OSError(
             f"cpuid-native, which `pip install hardpoint[cpuid]` adds, is missing ({error})"
         ) from error
-    answers = {asked: get_cpuid_count(*asked) for asked in wanted}
-    leaves = {asked: Registers(*registers) for asked, (known, *registers) in answers.items() if known}
+    leaves = {}
+    for leaf, subleaf in wanted:
+        is_supported, *registers = get_cpuid_count(leaf, subleaf)
+        if is_supported:
+            leaves[leaf, subleaf] = Registers(*registers)
     record(host, RECORD, format_leaves(leaves).encode())
+    return leaves
+
+
+def _parse_leaves(text: str) -> Leaves:
+    leaves = {}
+    for numbers in _LINE.findall(text):
+        leaf, subleaf, *registers = (int(number, 16) for number in numbers)
+        leaves[leaf, subleaf] = Registers(*registers)
     return leaves
 
 

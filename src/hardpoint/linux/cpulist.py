@@ -3,8 +3,12 @@
 import re
 from collections.abc import Iterable
 
-MAX_CPUS = 8192  # the kernel's own largest NR_CPUS
-_ITEM = re.compile(r"(\d{1,5})(?:-(\d{1,5})(?::(\d{1,5})/(\d{1,5}))?)?", re.ASCII)
+MAX_CPUS = 8192  # This is the kernel's largest NR_CPUS.
+_NUMBER = "[0-9]{1,5}"
+# A range with a stride takes the first `used` CPUs of every `group`.
+_ITEM = re.compile(
+    f"(?P<first>{_NUMBER})(?:-(?P<last>{_NUMBER})(?::(?P<used>{_NUMBER})/(?P<group>{_NUMBER}))?)?"
+)
 
 
 def parse_cpu_list(text: str) -> frozenset[int]:
@@ -14,8 +18,8 @@ def parse_cpu_list(text: str) -> frozenset[int]:
         match = _ITEM.fullmatch(item)
         if not match:
             raise ValueError(f"{item[:40]!r} is not a CPU or a range of CPUs")
-        first, last = int(match[1]), int(match[2] or match[1])
-        used, group = int(match[3] or 1), int(match[4] or 1)
+        first, last = int(match["first"]), int(match["last"] or match["first"])
+        used, group = int(match["used"] or 1), int(match["group"] or 1)
         if not (first <= last < MAX_CPUS and used <= group and group):
             raise ValueError(f"{item!r} is not a possible range of CPUs")
         cpus.update(cpu for cpu in range(first, last + 1) if (cpu - first) % group < used)
@@ -24,10 +28,8 @@ def parse_cpu_list(text: str) -> frozenset[int]:
 
 def format_cpu_list(cpus: Iterable[int]) -> str:
     """With ranges, as the kernel writes it."""
-    runs: list[list[int]] = []
-    for cpu in sorted(cpus):
-        if runs and runs[-1][-1] == cpu - 1:
-            runs[-1][1:] = [cpu]
-        else:
-            runs.append([cpu])
-    return ",".join("-".join(map(str, run)) for run in runs)
+    members = set(cpus)
+    firsts = sorted(cpu for cpu in members if cpu - 1 not in members)
+    lasts = sorted(cpu for cpu in members if cpu + 1 not in members)
+    ranges = zip(firsts, lasts, strict=True)
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)

@@ -11,13 +11,13 @@ _NUMA_0 = "/sys/devices/system/node/node0"
 
 
 def _nitro(host: SimulatedHost) -> None:
-    """Eight CPUs on four cores; two cores and 4 GiB of huge pages are set aside for enclaves."""
+    """A Graviton instance of eight cores. Four of them and 4 GiB of huge pages are set aside."""
     host.plug("/dev/nitro_enclaves")
     host.write("/sys/module/nitro_enclaves/parameters/ne_cpus", "1,5,2,6")
     pci = "/sys/devices/pci0000:00/0000:00:02.0"
     facts = {"vendor": "0x1d0f", "device": "0xe4c1", "class": "0x078000", "numa_node": "-1"}
     plug_pci(host, pci, "nitro_enclaves", facts)
-    host.write("/sys/devices/virtual/dmi/id/product_name", "m5.2xlarge")
+    host.write("/sys/devices/virtual/dmi/id/product_name", "m6g.2xlarge")
     host.link("/sys/class/dmi/id", "/sys/devices/virtual/dmi/id")
 
     cpus = "/sys/devices/system/cpu"
@@ -26,7 +26,7 @@ def _nitro(host: SimulatedHost) -> None:
     for cpu in range(8):
         host.link(f"{cpus}/cpu{cpu}/node0", _NUMA_0)
         if cpu % 4 in (0, 3):  # an offline CPU shows no topology
-            host.write(f"{cpus}/cpu{cpu}/topology/thread_siblings_list", f"{cpu % 4},{cpu % 4 + 4}")
+            host.write(f"{cpus}/cpu{cpu}/topology/thread_siblings_list", cpu)
     sizes = {"MemTotal": 32, "MemFree": 24, "MemUsed": 8}
     lines = (f"Node 0 {name + ':':15} {gibibytes * 2**20:8} kB" for name, gibibytes in sizes.items())
     host.write(f"{_NUMA_0}/meminfo", "\n".join(lines))

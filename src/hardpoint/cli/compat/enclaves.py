@@ -6,7 +6,7 @@ from hardpoint._util.gosyntax import boolean
 from hardpoint.cli.compat.goflags import Flag, integer
 from hardpoint.cli.compat.program import GO_LOGGING, VERSION, Invocation, Program
 from hardpoint.config import Source
-from hardpoint.providers.nitro import Nitro
+from hardpoint.providers.nitro import MaxEnclaves, Nitro
 from hardpoint.providers.sgx import Sgx
 from hardpoint.webhook import defaults
 
@@ -19,9 +19,11 @@ _SGX_KEYS = {
 
 
 class _AsAws(Nitro, frozen=True):
-    """Its containers get exactly what AWS's plugin gives."""
+    """It offers and grants exactly what AWS's plugin does."""
 
-    gives_cids = False
+    grants_vsock_and_cid = False
+
+    max_enclaves: MaxEnclaves = 4
 
 
 def _nitro(given: Invocation) -> Source:

@@ -40,8 +40,11 @@ class _Netlink(socket.socket):
         try:
             while head := self.recv(_HEAD_BYTES):
                 news |= self.matters(head)
-        except OSError as error:
-            news |= not isinstance(error, BlockingIOError)  # an overrun may have lost anything
+        except BlockingIOError:
+            pass
+        except OSError:
+            # The queue has overflowed, and may have lost anything.
+            news = True
         return news
 
     @staticmethod
@@ -50,7 +53,7 @@ class _Netlink(socket.socket):
 
 
 class Links(_Netlink):
-    """Of this process's network namespace."""
+    """Changes to the links, addresses and routes of this process's network namespace."""
 
     def __init__(self) -> None:
         super().__init__(socket.NETLINK_ROUTE, _LINK_GROUPS)
@@ -92,9 +95,14 @@ class Mounts:
     def changed(self) -> set[str]:
         """The mount points that have come or gone since the last call."""
         before, self._lines = self._lines, self._read()
-        points = (line.split(b" ")[4] for line in before ^ self._lines)
-        return {os.fsdecode(_ESCAPE.sub(lambda octal: bytes([int(octal[1], 8)]), each)) for each in points}
+        return {_mount_point(line) for line in before ^ self._lines}
 
     def _read(self) -> set[bytes]:
         self._table.seek(0)
         return set(self._table.readall().split(b"\n")) - {b""}
+
+
+def _mount_point(line: bytes) -> str:
+    """mountinfo writes a space, and a few other bytes, in octal."""
+    escaped = line.split(b" ")[4]
+    return os.fsdecode(_ESCAPE.sub(lambda octal: bytes([int(octal[1], 8)]), escaped))

@@ -18,7 +18,9 @@ LEVELS = {
 
 def printable(text: str) -> str:
     """Escape what could forge a log line or drive a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 class _Formatter(logging.Formatter):
@@ -28,7 +30,8 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
-        when, level = f"{second}.{int(record.msecs):03}Z", record.levelname.lower()
+        when = f"{second}.{int(record.msecs):03}Z"
+        level = record.levelname.lower()
         message = printable(super().format(record))
         if not self._as_json:
             return f"{when} {level:7} {message}"

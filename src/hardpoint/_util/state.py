@@ -84,13 +84,13 @@ class StateFile(Generic[T]):
         try:
             return self._load()
         except _DAMAGE:
-            try:
-                with _locked(self.path.parent):  # another agent may have replaced it since
-                    return self._load_or_set_aside()
-            except OSError as error:
-                raise StateError(
-                    f"{self.path} is damaged and cannot be set aside: {error.strerror}"
-                ) from error
+            pass
+        # It is read again under the lock, since another agent may have replaced it meanwhile.
+        try:
+            with _locked(self.path.parent):
+                return self._load_or_set_aside()
+        except OSError as error:
+            raise StateError(f"{self.path} is damaged and cannot be set aside: {error.strerror}") from error
 
     def _load_or_set_aside(self) -> dict[str, T]:
         try:
@@ -142,7 +142,8 @@ class StateFile(Generic[T]):
                 if records:
                     content = msgspec.json.encode({"version": self._version, "records": records})
                     _replace(self.path, content, directory)
-                else:  # also works on a full disk
+                else:
+                    # Removing the last record needs no space, so it works on a full disk.
                     _partial(self.path).unlink(missing_ok=True)
                     self.path.unlink(missing_ok=True)
         except OSError as error:

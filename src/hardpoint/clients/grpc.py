@@ -42,20 +42,24 @@ class Service:
         return routes
 
     async def call(self, channel: Channel, name: str, request: object, timeout: float | None) -> Any:
+        """Make one unary call. Raises RpcError."""
+
         async def attempt() -> Any:
+            # The error is returned, because asyncio would log a raised one if the caller had gone.
             try:
                 return await self._call(channel, name, request, timeout)
-            except RpcError as error:  # raised, asyncio would log it if the caller had gone
+            except RpcError as error:
                 return error
 
-        # In a task of its own: grpclib swallows a cancellation that comes just as the peer dies.
+        # The call has a task of its own, as grpclib swallows a cancellation that comes just as the peer dies.
         calling = asyncio.create_task(attempt())
         try:
-            if isinstance(outcome := await asyncio.shield(calling), RpcError):
-                raise outcome
-            return outcome
+            outcome = await asyncio.shield(calling)
         finally:
             calling.cancel()
+        if isinstance(outcome, RpcError):
+            raise outcome
+        return outcome
 
     async def _call(self, channel: Channel, name: str, request: object, timeout: float | None) -> Any:
         _, path, types = self._method(name)
@@ -79,11 +83,13 @@ class Service:
 
 
 async def _serve_once(handler: Callable[[Any], Any], stream: Stream[Any, Any]) -> None:
-    await stream.send_message(await handler(await stream.recv_message()))
+    request = await stream.recv_message()
+    await stream.send_message(await handler(request))
 
 
 async def _serve_stream(handler: Callable[[Any], Any], stream: Stream[Any, Any]) -> None:
-    async with contextlib.aclosing(handler(await stream.recv_message())) as messages:
+    request = await stream.recv_message()
+    async with contextlib.aclosing(handler(request)) as messages:
         async for message in messages:
             await stream.send_message(message)
 
@@ -101,7 +107,8 @@ def _as_rpc_errors() -> Iterator[None]:
     except (StreamTerminatedError, ProtocolError) as error:
         raise RpcError("the connection was lost") from error
     except AttributeError as error:
-        if error.name != "_transport":  # grpclib's way to fail when the peer dies just as a call starts
+        # This is how grpclib fails when the peer dies just as a call starts.
+        if error.name != "_transport":
             raise
         raise RpcError("the connection was lost") from error
 

@@ -32,7 +32,8 @@ class Plugin(Protocol):
 
 def netns_path(pod: wire.PodSandbox) -> str:
     """Empty for a pod on the node's network."""
-    return next((each.path for each in pod.linux.namespaces if each.type == "network"), "")
+    paths = (namespace.path for namespace in pod.linux.namespaces if namespace.type == "network")
+    return next(paths, "")
 
 
 async def serve(socket: str, plugin: Plugin) -> NoReturn:
@@ -42,18 +43,24 @@ async def serve(socket: str, plugin: Plugin) -> NoReturn:
     except OSError as error:
         raise RpcError(error.strerror or str(error)) from error
     connection = Connection(reader, writer, _SERVICES["Plugin"], _handlers(plugin))
-    # Configure can overtake the answer to the registration. No TaskGroup, as Python 3.11's drops a
-    # cancellation that comes just as the connection ends.
+    # Both run at once, since Configure can overtake the answer to the registration. They are not in a
+    # TaskGroup, because Python 3.11's drops a cancellation that comes just as the connection ends.
     tasks = asyncio.create_task(connection.serve()), asyncio.create_task(_register(connection))
     try:
-        for each in asyncio.as_completed(tasks):
-            await each
+        for finished in asyncio.as_completed(tasks):
+            await finished
     finally:
         writer.close()
         for task in tasks:
             task.cancel()
-            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())  # one error will do
+            task.add_done_callback(_discard_error)
     raise AssertionError("serving ends only by an error")
+
+
+def _discard_error(task: "asyncio.Task[None]") -> None:
+    """One error is raised already, and asyncio would log a second one that nobody has asked for."""
+    if not task.cancelled():
+        task.exception()
 
 
 async def _register(connection: Connection) -> None:
@@ -87,7 +94,7 @@ def _handlers(plugin: Plugin) -> dict[str, Handler]:
         return await handler(request) if handler else wire.Empty()
 
     async def create(request: wire.PodRequest) -> wire.Empty:
-        plugin.create_container(request.pod, [each.destination for each in request.container.mounts])
+        plugin.create_container(request.pod, [mount.destination for mount in request.container.mounts])
         return wire.Empty()
 
     return {

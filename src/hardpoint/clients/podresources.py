@@ -17,18 +17,19 @@ def socket_path(kubelet_root: str) -> str:
 
 async def list_pods(kubelet_root: str, seconds: float = CALL_SECONDS) -> Sequence[wire.PodResources]:
     """Every pod, without its ordinary init containers. Up to Kubernetes 1.33, finished pods too."""
-    return list((await _call(kubelet_root, "List", wire.ListPodResourcesRequest(), seconds)).pod_resources)
+    reply = await _call(kubelet_root, "List", wire.ListPodResourcesRequest(), seconds)
+    return list(reply.pod_resources)
 
 
-async def list_allocatable(kubelet_root: str) -> dict[str, set[str]]:
+async def list_allocatable(kubelet_root: str, seconds: float = CALL_SECONDS) -> dict[str, set[str]]:
     """The healthy device IDs that the kubelet has now, by resource."""
-    reply = await _call(kubelet_root, "GetAllocatableResources", wire.AllocatableResourcesRequest())
+    reply = await _call(kubelet_root, "GetAllocatableResources", wire.AllocatableResourcesRequest(), seconds)
     found: dict[str, set[str]] = {}
     for entry in reply.devices:
         found.setdefault(entry.resource_name, set()).update(entry.device_ids)
     return found
 
 
-async def _call(kubelet_root: str, method: str, request: object, seconds: float = CALL_SECONDS) -> Any:
+async def _call(kubelet_root: str, method: str, request: object, seconds: float) -> Any:
     with dial(socket_path(kubelet_root)) as channel:
         return await POD_RESOURCES.call(channel, method, request, seconds)

@@ -40,10 +40,12 @@ class Connection:
         self._service, self._handlers = service, handlers
         self._streams = itertools.count(1, 2)
         self._calls: dict[int, asyncio.Future[wire.Response]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
 
     async def call(self, method: MethodDescriptor, request: Message) -> Any:
         """Only while `serve` runs. Raises RpcError."""
-        stream, service = next(self._streams), method.containing_service.full_name
+        stream = next(self._streams)
+        service = method.containing_service.full_name
         answer = self._calls[stream] = asyncio.get_running_loop().create_future()
         envelope = wire.Request(service=service, method=method.name, payload=request.SerializeToString())
         self._send(_CALLED, stream, _REQUEST, envelope)
@@ -58,7 +60,6 @@ class Connection:
     async def serve(self) -> None:
         """Until the connection ends, which raises RpcError."""
         buffers = {_SERVED: bytearray(), _CALLED: bytearray()}
-        answering: set[asyncio.Task[None]] = set()
         try:
             while True:
                 channel, length = _FRAME.unpack(await self._reader.readexactly(_FRAME.size))
@@ -66,19 +67,22 @@ class Connection:
                     raise DecodeError
                 buffers[channel] += await self._reader.readexactly(length)
                 for stream, kind, body in _messages(buffers[channel]):
-                    if (channel, kind) == (_SERVED, _REQUEST):
-                        task = asyncio.create_task(self._answer(stream, wire.Request.FromString(body)))
-                        answering.add(task)
-                        task.add_done_callback(answering.discard)
-                    elif channel == _CALLED and (call := self._calls.get(stream)) and not call.done():
-                        call.set_result(wire.Response.FromString(body))
+                    self._receive(channel, stream, kind, body)
         except (OSError, asyncio.IncompleteReadError) as error:
             raise RpcError("the connection was closed") from error
         except DecodeError as error:
             raise RpcError("what it sends is not ttrpc") from error
         finally:
-            for task in answering:
+            for task in self._answering:
                 task.cancel()
+
+    def _receive(self, channel: int, stream: int, kind: int, body: bytes) -> None:
+        if (channel, kind) == (_SERVED, _REQUEST):
+            task = asyncio.create_task(self._answer(stream, wire.Request.FromString(body)))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+        elif channel == _CALLED and stream in self._calls and not self._calls[stream].done():
+            self._calls[stream].set_result(wire.Response.FromString(body))
 
     async def _answer(self, stream: int, request: wire.Request) -> None:
         try:
@@ -107,7 +111,8 @@ def _messages(buffer: bytearray) -> Iterator[tuple[int, int, bytes]]:
     """Takes the whole ones out of a channel's bytes: each one's stream, type and body."""
     while len(buffer) >= _HEADER.size:
         length, stream, kind = _HEADER.unpack_from(buffer)
-        if (end := _HEADER.size + length) > _MAX_BYTES:
+        end = _HEADER.size + length
+        if end > _MAX_BYTES:
             raise DecodeError
         if len(buffer) < end:
             return

@@ -18,7 +18,9 @@ def device_files(host: Host, path: str, target: str = "") -> Iterator[tuple[str,
         return
     for name in host.listdir(path):
         below = posixpath.join(path, name)
-        if host.resolve(below) != below or not (status := host.stat(below)):  # a symlink
+        status = host.stat(below)
+        is_link = host.resolve(below) != below
+        if status is None or is_link:
             continue
         if stat.S_ISDIR(status.st_mode):
             wanted = name not in _NOT_WALKED

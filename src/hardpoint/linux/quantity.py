@@ -65,12 +65,13 @@ UNITS = {
 }
 
 
-def format_binary(n: int) -> str:
+def format_binary(amount: int) -> str:
     """A whole number as Kubernetes writes it with binary suffixes: `1536Ki`, never `1.5Mi`."""
-    if abs(n) == 1000:  # below 1024, Kubernetes falls back on decimal suffixes
-        return f"{n // 1000}k"
+    # Below 1024, Kubernetes falls back on decimal suffixes.
+    if abs(amount) == 1000:
+        return f"{amount // 1000}k"
     divisions = 0
-    while n and n % 1024 == 0 and divisions < len(_BINARY) - 1:
-        n //= 1024
+    while amount and amount % 1024 == 0 and divisions < len(_BINARY) - 1:
+        amount //= 1024
         divisions += 1
-    return f"{n}{_BINARY[divisions]}"
+    return f"{amount}{_BINARY[divisions]}"

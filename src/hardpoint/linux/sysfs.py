@@ -9,13 +9,14 @@ from hardpoint.linux.host import Host, is_recording, root_of, trail_of
 def device_path(host: Host, device_file: str) -> str:
     """The directory under /sys/devices of a character or block device; empty for anything else."""
     status = host.stat(device_file)
-    if status and (kind := {stat.S_IFCHR: "char", stat.S_IFBLK: "block"}.get(stat.S_IFMT(status.st_mode))):
-        return host.resolve(f"/sys/dev/{kind}/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}") or ""
-    return ""
+    if status is None or not (stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)):
+        return ""
+    kind = "char" if stat.S_ISCHR(status.st_mode) else "block"
+    return host.resolve(f"/sys/dev/{kind}/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}") or ""
 
 
 def numa_node(host: Host, device: str) -> int | None:
-    """Of a directory in sysfs."""
+    """`device` is its directory in sysfs."""
     node = host.read_int(f"{device}/numa_node")
     return None if node is None or node < 0 else node
 
@@ -37,7 +38,7 @@ def link_in(host: Host, directory: str, name: str) -> str:
 
 
 def names_in(host: Host, directory: str) -> list[str]:
-    """As `Host.listdir`, likewise, and in no order."""
+    """As `Host.listdir`, in no order. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         return host.listdir(directory)
     trail_of(host).silent = True
@@ -48,7 +49,7 @@ def names_in(host: Host, directory: str) -> list[str]:
 
 
 def text_in(host: Host, directory: str, name: str) -> str:
-    """As `Host.read`, likewise."""
+    """As `Host.read`, with no look at the path. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         return host.read(f"{directory}/{name}") or ""
     trail_of(host).silent = True

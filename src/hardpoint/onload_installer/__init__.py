@@ -27,7 +27,8 @@ _UNTOUCHED = "The node's Onload is as it was"
 
 def install(machine: Machine, tarball: Tarball, kubelet_root: str, dry_run: bool) -> str:
     """Gives the result, as a sentence. Raises HardpointError."""
-    if done := _nothing_to_do(machine, version_in(os.path.basename(tarball.shown))):
+    done = _nothing_to_do(machine, version_in(os.path.basename(tarball.shown)))
+    if done:
         return done
     check_toolchain(machine)
     with _session(machine):
@@ -35,7 +36,8 @@ def install(machine: Machine, tarball: Tarball, kubelet_root: str, dry_run: bool
             tarball.fetch(machine.build_dir / "tarball")
             top = unpack(machine.build_dir / "tarball", machine.build_dir / "source")
             version = version_in(top.name)
-            if done := _nothing_to_do(machine, version):
+            done = _nothing_to_do(machine, version)
+            if done:
                 return done
             removal = _removal(machine)
             _check_modules(machine, removal)
@@ -79,10 +81,12 @@ def _nothing_to_do(machine: Machine, version: str | None) -> str:
 
 def _removal(machine: Machine) -> list[str]:
     """The commands that take the present Onload away."""
-    loaded, script = machine.host.exists(MODULE), machine.program("onload_uninstall")
+    loaded = machine.host.exists(MODULE)
+    script = machine.program("onload_uninstall")
     if not (loaded or script):
         return []
-    if not (script and machine.host.exists(_MANIFEST) and (not loaded or machine.program("onload_tool"))):
+    can_unload = not loaded or machine.program("onload_tool")
+    if not (script and can_unload and machine.host.exists(_MANIFEST)):
         raise HardpointError(
             f"this Onload lacks {_MANIFEST} or its tools, so it came from a package or AMD's operator: "
             "remove it the same way, and unload its modules"
@@ -95,7 +99,8 @@ def _check_modules(machine: Machine, removal: list[str]) -> None:
     host = machine.host
     removed = (host.read(_MANIFEST) or "").splitlines() if removal else []
     for name in ("sfc.ko", "onload.ko"):
-        if host.exists(path := f"/lib/modules/{machine.kernel}/extra/{name}") and path not in removed:
+        path = f"/lib/modules/{machine.kernel}/extra/{name}"
+        if host.exists(path) and path not in removed:
             raise HardpointError(
                 f"onload_install will not replace {path}, which onload_uninstall does not remove: "
                 "remove the package that it came from, or the file"
@@ -119,16 +124,23 @@ def _put_in(machine: Machine, top: Path) -> str:
         machine.run(
             top / "scripts/onload_install", "--nobuild", success_text="onload_install: Install complete"
         )
-        if not (tool := machine.program("onload_tool")):
+        tool = machine.program("onload_tool")
+        if not tool:
             raise HardpointError("onload_install installed no onload_tool")
     with _leaving("Onload is installed, but does not work: see `dmesg`, and the kernels that it supports"):
         machine.run(tool, "reload")
-        deadline = time.monotonic() + SETTLE_SECONDS
-        while (software := _software(machine)).problem:
-            if time.monotonic() > deadline:
-                raise HardpointError(software.problem)
-            time.sleep(0.2)
-    return f"Installed Onload {software.version}"
+        return f"Installed Onload {_await_health(machine).version}"
+
+
+def _await_health(machine: Machine) -> Software:
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while True:
+        software = _software(machine)
+        if not software.problem:
+            return software
+        if time.monotonic() > deadline:
+            raise HardpointError(software.problem)
+        time.sleep(0.2)
 
 
 @contextlib.contextmanager
@@ -136,7 +148,8 @@ def _session(machine: Machine) -> Iterator[None]:
     if not os.access(machine.root, os.W_OK):
         raise HardpointError(f"cannot write to {machine.root}: run this as root, on a writable system")
     with _leaving(""), on_stop(finish=False), machine.alone():
-        shutil.rmtree(machine.build_dir, ignore_errors=True)  # a killed run's
+        # A run that was killed has left its build behind.
+        shutil.rmtree(machine.build_dir, ignore_errors=True)
         machine.build_dir.mkdir(mode=0o700)
         try:
             yield
@@ -157,7 +170,7 @@ def _withdrawn(machine: Machine, kubelet_root: str, reason: str) -> Iterator[Non
 
 @contextlib.contextmanager
 def _leaving(state: str) -> Iterator[None]:
-    """Adds to an error what it leaves the node like."""
+    """Adds to an error the state that it leaves the node in."""
     try:
         yield
     except (HardpointError, OSError) as error:

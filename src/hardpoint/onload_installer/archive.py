@@ -47,7 +47,8 @@ class Tarball(NamedTuple):
     @classmethod
     def parse(cls, location: str, sha256: str) -> "Tarball":
         """`sha256` may be a whole line of sha256sum's. Raises ConfigError."""
-        digest = (sha256.lower().split() or [""])[0].removeprefix("sha256:")
+        first_word = next(iter(sha256.lower().split()), "")
+        digest = first_word.removeprefix("sha256:")
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
             what = "an MD5 sum" if re.fullmatch(r"[0-9a-f]{32}", digest) else "not a SHA-256"
             raise ConfigError(f"--sha256 {sha256[:80]!r} is {what}; give the 64 digits that sha256sum prints")
@@ -87,9 +88,13 @@ class Tarball(NamedTuple):
 
 
 def _copy(stream: IO[bytes], file: IO[bytes], size: int | None) -> str:
-    digest, copied, reported = hashlib.sha256(), 0, time.monotonic()
+    """Gives the SHA-256 of what was copied."""
+    digest = hashlib.sha256()
+    copied = 0
+    reported = time.monotonic()
     while max(copied, size or 0) <= MAX_BYTES:
-        if not (chunk := stream.read(_CHUNK)):
+        chunk = stream.read(_CHUNK)
+        if not chunk:
             if size is not None and copied < size:
                 raise ValueError(f"it ended after {copied:,} of {size:,} bytes")
             return digest.hexdigest()
@@ -107,12 +112,11 @@ def unpack(tarball: Path, directory: Path) -> Path:
     try:
         with tarfile.open(tarball) as archive:
             _extract(archive, directory)
+    except tarfile.ReadError as error:
+        is_zip = zipfile.is_zipfile(tarball)
+        cause = "it is a zip file; give the .tgz inside it" if is_zip else "it is no whole tarball"
+        raise HardpointError(f"cannot unpack it: {cause}") from error
     except (tarfile.TarError, EOFError, zlib.error, OSError, ValueError, OverflowError) as error:
-        if isinstance(error, tarfile.ReadError):
-            zipped = zipfile.is_zipfile(tarball)
-            error.args = (
-                "it is a zip file; give the .tgz inside it" if zipped else "it is no whole tarball",
-            )
         raise HardpointError(f"cannot unpack it: {error}") from error
     tops = list(directory.iterdir())
     if len(tops) != 1 or not version_in(tops[0].name):
@@ -132,19 +136,31 @@ def _extract(archive: tarfile.TarFile, directory: Path) -> None:
         if count > MAX_MEMBERS or size > MAX_UNPACKED_BYTES:
             raise ValueError(f"over the limit of {MAX_MEMBERS:,} files or {MAX_UNPACKED_BYTES // 2**30} GiB")
         path = _inside(directory, member.name)
-        (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-        if member.issym():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if member.isdir():
+            path.mkdir(exist_ok=True)
+        elif member.issym():
             links[path] = member.linkname
         elif member.islnk():
             os.link(_inside(directory, member.linkname), path)
-        elif member.isfile() and (content := archive.extractfile(member)):
-            with path.open("wb") as file:
-                shutil.copyfileobj(content, file)
-            path.chmod(0o755 if member.mode & 0o111 else 0o644)
-            os.utime(path, (member.mtime, member.mtime))  # make goes by these
-        elif not member.isdir():
-            raise ValueError(f"{member.name!r} is a device or a pipe")
-    # Last, so that nothing is written through one.
+        else:
+            _extract_file(archive, member, path)
+    # Symlinks come last, so that nothing is written through one.
+    _make_links(links, directory)
+
+
+def _extract_file(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:
+    content = archive.extractfile(member) if member.isfile() else None
+    if content is None:
+        raise ValueError(f"{member.name!r} is a device or a pipe")
+    with path.open("wb") as file:
+        shutil.copyfileobj(content, file)
+    path.chmod(0o755 if member.mode & 0o111 else 0o644)
+    # make decides what to build by these times.
+    os.utime(path, (member.mtime, member.mtime))
+
+
+def _make_links(links: dict[Path, str], directory: Path) -> None:
     for path, target in links.items():
         path.symlink_to(target)
     for path, target in links.items():

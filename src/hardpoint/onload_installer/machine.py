@@ -34,7 +34,7 @@ class Machine:
 
     @property
     def host(self) -> Host:
-        """A fresh look."""
+        """A Host remembers what it has seen, so each use gets a new one."""
         return Host(self.root)
 
     @property
@@ -44,9 +44,11 @@ class Machine:
     def program(self, name: str) -> str | None:
         """Where the node has it, as `run` needs it."""
         host = self.host
+        root = "" if self._enter else self.root.rstrip("/")
         for directory in SEARCH_PATH:
-            if (status := host.stat(f"{directory}/{name}")) and status.st_mode & 0o111:
-                return f"{'' if self._enter else self.root.rstrip('/')}{directory}/{name}"
+            status = host.stat(f"{directory}/{name}")
+            if status and status.st_mode & 0o111:
+                return f"{root}{directory}/{name}"
         return None
 
     def run(self, program: str | Path | None, *arguments: str, success_text: str = "") -> None:
@@ -68,22 +70,31 @@ class Machine:
                 pass_fds=self._locks,
                 start_new_session=True,
             )
+        self._wait(process, start)
+        lines = self._output(start)
+        if process.returncode:
+            sign = f"exit status {process.returncode}"
+        elif success_text and not any(success_text in line for line in lines):
+            sign = f"no {success_text!r}"
+        else:
+            return
+        for line in lines[-_QUOTED_LINES:]:
+            log.error("  %s", line)
+        raise HardpointError(f"{name} failed ({sign}; its output is in {self.log_file})")
+
+    def _wait(self, process: "subprocess.Popen[bytes]", output_start: int) -> None:
+        """Logs its latest line now and then, and kills it if the wait is interrupted."""
         try:
             while process.returncode is None:
                 try:
                     process.wait(_PROGRESS_SECONDS)
                 except subprocess.TimeoutExpired:
-                    log.info("  %s", "".join(self._output(start)[-1:])[:200] or "...")
+                    lines = self._output(output_start) or ["..."]
+                    log.info("  %s", lines[-1][:200])
         finally:
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-        lines = self._output(start)
-        if process.returncode or (success_text and not any(success_text in line for line in lines)):
-            for line in lines[-_QUOTED_LINES:]:
-                log.error("  %s", line)
-            how = f"exit status {process.returncode}" if process.returncode else f"no {success_text!r}"
-            raise HardpointError(f"{name} failed ({how}; its output is in {self.log_file})")
 
     def _output(self, start: int) -> list[str]:
         with self.log_file.open("rb") as file:
@@ -92,7 +103,7 @@ class Machine:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Keeps other installers out. Not the agent's lock, which would withdraw Onload during the build."""
+        """Keeps other installers out. The agent's lock would also withdraw Onload during the build."""
         self.state_dir.mkdir(parents=True, exist_ok=True)
         try:
             with self._locked("onload-installer.lock", fcntl.LOCK_NB):
@@ -158,6 +169,7 @@ def _way_into_the_node(state_dir: Path) -> list[str]:
     on_node = Host(_INIT_ROOT).stat(str(state_dir))
     if not (on_node and state_dir.exists() and os.path.samestat(on_node, state_dir.stat())):
         raise ConfigError(f"--in-pod needs the node's {state_dir} mounted at that same path")
-    if not (nsenter := shutil.which("nsenter")):
+    nsenter = shutil.which("nsenter")
+    if not nsenter:
         raise ConfigError("--in-pod needs nsenter in the image; install util-linux")
     return [nsenter, *_ENTER_INIT]

@@ -53,7 +53,8 @@ class SimulatedHost:
 
     def _unlink(self, file: Path) -> None:
         """The kernel's /dev never uses an inode number again. A disk does at once, unless a link keeps it."""
-        if stat.S_ISFIFO((status := file.lstat()).st_mode):
+        status = file.lstat()
+        if stat.S_ISFIFO(status.st_mode):
             self.directory("/.unplugged")
             self.path(f"/.unplugged/{status.st_ino}").hardlink_to(file)
         file.unlink()

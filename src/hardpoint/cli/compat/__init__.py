@@ -7,9 +7,9 @@ import textwrap
 import click
 
 from hardpoint._util import logs
-from hardpoint._util.gosyntax import boolean
+from hardpoint._util.gosyntax import TRUE, boolean
 from hardpoint.cli.compat.enclaves import NITRO, SGX, SGX_WEBHOOK
-from hardpoint.cli.compat.generic import GENERIC, version_wanted
+from hardpoint.cli.compat.generic import GENERIC
 from hardpoint.cli.compat.program import Invocation, Program
 from hardpoint.cli.compat.solarflare import ONLOAD, SFC
 from hardpoint.cli.compat.sriov import SRIOV
@@ -44,12 +44,17 @@ class _Replacement(click.Command):
         given = self._program.read(ctx.args, os.environ)
         if given.flags.keys() & {"h", "help"}:
             click.echo(self.get_help(ctx))
-        elif version_wanted(given) if self._program is GENERIC else given.flags.get("version"):
+        elif self._wants_version(given):
             from importlib.metadata import version
 
             click.echo(f"hardpoint {version('hardpoint')}")
         else:
             _serve(self._program, given)
+
+    def _wants_version(self, given: Invocation) -> bool:
+        # generic-device-plugin also takes each of its flags as a variable.
+        by_variable = self._program is GENERIC and given.environ.get("VERSION") in TRUE
+        return bool(given.flags.get("version", by_variable))
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         arguments = " ".join(self._program.arguments)
@@ -70,7 +75,7 @@ class _Replacement(click.Command):
         for title, names in (("Accepted and ignored", ignored), ("hardpoint's own", own)):
             if names:
                 with formatter.section(title):
-                    # Not write_text, which would break a flag at a hyphen.
+                    # click's write_text would break a flag at a hyphen.
                     for line in textwrap.wrap(" ".join(names), formatter.width - 2, break_on_hyphens=False):
                         formatter.write(f"  {line}\n")
 

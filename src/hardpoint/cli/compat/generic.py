@@ -3,7 +3,6 @@
 import os
 
 from hardpoint._util.errors import ConfigError
-from hardpoint._util.gosyntax import TRUE
 from hardpoint.cli.compat.goflags import Flag
 from hardpoint.cli.compat.program import VERSION, Invocation, Program
 from hardpoint.config import DEVICES, Source
@@ -18,10 +17,6 @@ _VARIABLES = {
     "listen": "LISTEN",
     "log-level": "LOG_LEVEL",
 }
-
-
-def version_wanted(given: Invocation) -> bool:
-    return bool(given.flags.get("version", given.environ.get("VERSION") in TRUE))
 
 
 def _source(given: Invocation) -> Source:

@@ -1,7 +1,7 @@
 """Command lines as Go's `flag` package reads them. Pure."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hardpoint._util.errors import ConfigError
@@ -16,7 +16,7 @@ _MAX_INTEGER_LENGTH = 80
 
 def integer(text: str) -> int:
     """As in Go, 010 is eight and 0x10 is sixteen."""
-    match = len(text) <= _MAX_INTEGER_LENGTH and _INTEGER.fullmatch(text)
+    match = _INTEGER.fullmatch(text) if len(text) <= _MAX_INTEGER_LENGTH else None
     if not match:
         raise ValueError("write a whole number")
     return int(text, 8 if match["octal"] else 0)
@@ -45,26 +45,31 @@ def parse(words: Sequence[str], known: Mapping[str, Flag], interspersed: bool = 
             if interspersed:
                 continue
             break
-        typed, equals, text = word.partition("=")
-        name = typed.removeprefix("-").removeprefix("-")
-        if name not in known:
-            raise ConfigError(f"{typed[:60]}: unknown flag; {_hint(name, known)}")
-        flag = known[name]
-        if not equals:
-            following = "true" if flag.convert is boolean else next(rest, None)
-            if following is None:
-                raise ConfigError(f"{typed} needs a value; write {typed}=VALUE")
-            text = following
-        try:
-            value = flag.convert(text)
-        except ValueError as error:
-            raise ConfigError(f"{typed}: {text[:60]!r} will not do; {error}") from error
-        if flag.repeats:
+        name, value = _read_flag(word, rest, known)
+        if known[name].repeats:
             parsed.flags.setdefault(name, []).append(value)
         else:
             parsed.flags[name] = value
     parsed.arguments.extend(rest)
     return parsed
+
+
+def _read_flag(word: str, rest: Iterator[str], known: Mapping[str, Flag]) -> tuple[str, Any]:
+    """Gives its name and its value, which may be the next word."""
+    typed, equals, attached = word.partition("=")
+    name = typed.removeprefix("-").removeprefix("-")
+    if name not in known:
+        raise ConfigError(f"{typed[:60]}: unknown flag; {_hint(name, known)}")
+    convert = known[name].convert
+    text: str | None = attached
+    if not equals:
+        text = "true" if convert is boolean else next(rest, None)
+    if text is None:
+        raise ConfigError(f"{typed} needs a value; write {typed}=VALUE")
+    try:
+        return name, convert(text)
+    except ValueError as error:
+        raise ConfigError(f"{typed}: {text[:60]!r} will not do; {error}") from error
 
 
 def _hint(name: str, known: Mapping[str, Flag]) -> str:

@@ -55,27 +55,34 @@ class Program(NamedTuple):
     interspersed: bool = False
 
     def read(self, words: Sequence[str], environ: Mapping[str, str]) -> Invocation:
-        if garbled := next((word for word in words if re.search("[\ud800-\udfff]", word)), None):
-            raise ConfigError(f"{garbled[:60]!r} is not valid UTF-8")
+        for word in words:
+            if re.search("[\ud800-\udfff]", word):
+                raise ConfigError(f"{word[:60]!r} is not valid UTF-8")
         known = {
             **dict.fromkeys(("h", "help"), Flag(convert=boolean)),
             **{name: Flag(convert=boolean if name == "observe" else str) for name in self.own},
             **self.flags,
         }
-        flags, arguments = goflags.parse(words, known, self.interspersed)
-        given: dict[str, Any] = {
-            name: value for name in self.own if (value := environ.get(options.environment_name(name)))
-        }
-        if flags.get("v", 0) >= _DEBUG_VERBOSITY:
-            given["log-level"] = "debug"
-        given |= {name: flags.pop(name) for name in self.own if name in flags}
+        given, arguments = goflags.parse(words, known, self.interspersed)
+        flags = {name: value for name, value in given.items() if name not in self.own}
+        return Invocation(
+            flags, arguments, self._own_options(given, environ), environ, self._warnings(flags, arguments)
+        )
 
-        warnings = [
-            f"-{name} is ignored: logs go to stderr" for name in ("log_dir", "log_file") if flags.get(name)
-        ]
+    def _own_options(self, given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
+        """A flag of hardpoint's beats -v, which beats a variable."""
+        variables = {name: environ.get(options.environment_name(name)) for name in self.own}
+        chosen: dict[str, Any] = {name: value for name, value in variables.items() if value}
+        if given.get("v", 0) >= _DEBUG_VERBOSITY:
+            chosen["log-level"] = "debug"
+        return chosen | {name: given[name] for name in self.own if name in given}
+
+    def _warnings(self, flags: Mapping[str, Any], arguments: Sequence[str]) -> list[str]:
+        ignored = [name for name in ("log_dir", "log_file") if flags.get(name)]
+        warnings = [f"-{name} is ignored: logs go to stderr" for name in ignored]
         if arguments and not self.arguments:
             warnings.append(
                 f"ignored, as by the replaced program: {' '.join(arguments)[:200]!r} "
                 "(a boolean flag takes its value only as -flag=value)"
             )
-        return Invocation(flags, arguments, given, environ, warnings)
+        return warnings

@@ -1,7 +1,12 @@
-"""What docs/install.md#reboots says, apart from the race: here the API server answers late."""
+"""What a reboot does to pods that hold devices. A late API server decides the systemd unit's race."""
 
+import json
+
+from tests.cluster.charts import render
 from tests.cluster.lab import IMAGE, pod
 from tests.cluster.sticks import TTY, Sticks, path, usb
+
+GATES = "DRAExtendedResource=true"
 
 
 def outcomes(lab, restarts):
@@ -12,6 +17,34 @@ def outcomes(lab, restarts):
         runs = any(c["ready"] and c["restartCount"] == restarts for c in status.get("containerStatuses", ()))
         found[each["metadata"]["name"]] = status.get("reason") or (runs and "runs")
     return found if all(found.values()) else None
+
+
+def test_a_plain_limit_survives_a_reboot_only_through_extended_resources(lab):
+    """The agent comes after the kubelet, as one in a pod does. Both pods ask in their limits."""
+    sticks = Sticks(lab, "extended")
+    sticks.plug(0, "6001", "A", (60, 0))
+    devices = [
+        {"name": "stick", "usb": "0403:6001", "mountPath": "/dev/stick", "api": "dra"},
+        {"name": "zero", "path": "/dev/zero"},
+    ]
+    sticks.config.write_text(json.dumps({"devices": devices}))
+    chart = render({"config": {"devices": devices}, "dra": {"extendedResources": True}}).values()
+    lab.apply(*(made for made in chart if made["kind"] == "DeviceClass" and "stick" in str(made)))
+    sticks.start_agent()
+    lab.run_pods(pod("dra", {"devic.es/stick": 1}), pod("plugin", {"devic.es/zero": 1}))
+    uid = lab.get("pod", "dra")["metadata"]["uid"]
+
+    sticks.agent.kill()
+    lab.power("off")
+    sticks.unplug(0)
+    sticks.plug(1, "6001", "A", (60, 1))
+    lab.power("on")
+    lab.wait(lambda: lab.get("pod", "plugin")["status"]["phase"] == "Failed")
+    sticks.start_agent()
+    assert lab.wait(lambda: outcomes(lab, 1), 240) == {"dra": "runs", "plugin": "UnexpectedAdmissionError"}
+    assert lab.get("pod", "dra")["metadata"]["uid"] == uid
+    assert lab.shell("dra", "stat -c %T /dev/stick") == "1"
+    sticks.clear()
 
 
 def test_a_container_that_is_not_running_needs_the_agent_to_register_first(lab):

@@ -71,6 +71,10 @@ def test_a_config_in_a_file_named_as_values_is_refused_as_helm_would(tmp_path, n
     assert done.returncode == 2 and "indent it under config" in done.stderr
 
 
+def test_an_empty_values_file_gives_the_charts_defaults():
+    assert list(pools("# nothing yet", "values.yaml")) == ["default"]
+
+
 def test_each_of_the_charts_keys_marks_a_values_file():
     for key, value in yaml.safe_load((REPO / "charts/hardpoint/values.yaml").read_text()).items():
         assert pools(yaml.safe_dump({key: value}))["default"].warnings == ()

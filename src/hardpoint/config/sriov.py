@@ -54,7 +54,7 @@ def _translate(content: bytes, name: str, prefix: str, warnings: list[str]) -> l
     try:
         whole = Entry(json.loads(content, parse_int=str, parse_float=str), name)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{name}, line {error.lineno}: this is not JSON: {error.msg}") from error
+        raise ConfigError(f"{name}, line {error.lineno}: this is not JSON: {_cause(error)}") from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise ConfigError(f"{name}: this is not JSON in UTF-8, or is nested too deeply") from error
     if not whole.find("resourceList"):
@@ -65,6 +65,13 @@ def _translate(content: bytes, name: str, prefix: str, warnings: list[str]) -> l
     if not entries:
         warnings.append(f"{name}: lists no resource, so nothing is served")
     return entries
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """Before Python 3.13, the parser does not name the commonest one."""
+    if error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(("]", "}"), error.pos):
+        return "a trailing comma comes before this bracket; remove it"
+    return error.msg
 
 
 def _entry(resource: Entry, prefix: str, warnings: list[str]) -> dict[str, Any]:

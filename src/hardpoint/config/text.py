@@ -75,13 +75,22 @@ class _Builder:
         return self._section(node)
 
     def _text(self, node: "yaml.Node") -> str:
-        return self._unquoted(node.value) if _is_bare(node) else str(node.value)
+        if not _is_bare(node):
+            return str(node.value)
+        # Text copied from a web page can have one. YAML then takes the key and its value for one word.
+        if ":\N{NO-BREAK SPACE}" in node.value:
+            place = self._place(node)
+            raise ConfigError(f"{place}: a non-breaking space follows the ':'; type an ordinary one")
+        return self._unquoted(node.value)
+
+    def _place(self, node: "yaml.Node") -> str:
+        return f"{self._source}, line {node.start_mark.line + 1}"
 
     def _section(self, node: "yaml.Node") -> Section:
         section = Section()
         bases: list[Section] = []
         for key, value in node.value:
-            place = f"{self._source}, line {key.start_mark.line + 1}"
+            place = self._place(key)
             if _kind(key) != "scalar":
                 raise ConfigError(f"{place}: a key must be plain text; is this a template not yet filled in?")
             if key.tag.endswith(":merge"):

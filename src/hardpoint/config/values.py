@@ -60,7 +60,7 @@ _BOOLEANS = {
 def load_pools(source: Source, content: bytes) -> dict[str, Config] | None:
     """By name, for each enabled pool. None if this is no values file. Raises ConfigError."""
     name = source.path or "config"
-    written = parse(content, name)
+    written = parse(content, name) or {}
     if not isinstance(written, Mapping):
         return None
     sections = set(source.registry([]))

@@ -86,7 +86,7 @@ def _next_device_number(host: SimulatedHost, bus: int) -> int:
     files = Host(host.root)
     counter = f"/.unplugged/usb{bus}"
     last = files.read_int(counter) or 1
-    for number in (*range(last + 1, 128), *range(2, last + 1)):
+    for number in itertools.chain(range(last + 1, 128), range(2, last + 1)):
         if not files.exists(_bus_node(bus, number)):
             host.write(counter, number)
             return number

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hardpoint.cli.compat import PROGRAMS
+from hardpoint.cli.compat.programs import PROGRAMS
 from hardpoint.testing import simulate
 from tests.support import HARDPOINT, eventually, free_port, hardpoint, http_get, metric
 

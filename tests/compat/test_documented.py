@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 import yaml
 
-from hardpoint.cli.compat import PROGRAMS
+from hardpoint.cli.compat.programs import PROGRAMS
 from hardpoint.testing import simulate
 from hardpoint.webhook.identity import Identity
 from tests.support import HARDPOINT, REPO, clean_environment, free_port, http_get, wait_for

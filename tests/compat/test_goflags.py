@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from hardpoint._util.errors import ConfigError
 from hardpoint._util.gosyntax import boolean
-from hardpoint.cli.compat import PROGRAMS
 from hardpoint.cli.compat.goflags import Flag, integer, parse
+from hardpoint.cli.compat.programs import PROGRAMS
 
 KNOWN = {"n": Flag(convert=integer), "on": Flag(convert=boolean), "text": Flag(), "each": Flag(repeats=True)}
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

@@ -7,7 +7,7 @@ import pytest
 
 from hardpoint import Held, Host
 from hardpoint._util.errors import ConfigError
-from hardpoint.cli.compat import PROGRAMS
+from hardpoint.cli.compat.programs import PROGRAMS
 from hardpoint.config.slips import refuse_new_slips
 from hardpoint.testing import pci_host, simulate
 from tests.old_sriov_plugin import old_sriov_plugin

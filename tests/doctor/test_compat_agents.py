@@ -8,7 +8,7 @@ from hardpoint.agent.report import Replicas, Report, Served
 from hardpoint.cli.cluster.agents import COMPAT_AGENTS, agent_in
 from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
 from hardpoint.cli.cluster.usage import in_cluster
-from hardpoint.cli.compat import PROGRAMS
+from hardpoint.cli.compat.programs import PROGRAMS
 from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from tests.doctor.cluster import Cluster
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hardpoint import DeviceNode, Grant, Held, Host
-from hardpoint.cli.compat.enclaves import NITRO
+from hardpoint.cli.compat.programs import NITRO
 from hardpoint.linux.cpulist import format_cpu_list, parse_cpu_list
 from hardpoint.providers.nitro import CPUS, DEVICE, POOL, SLOTS
 from hardpoint.testing import simulate

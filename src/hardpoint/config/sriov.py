@@ -35,6 +35,18 @@ _UNSUPPORTED = ("ddpProfiles", "pKeys", "vdpaType", "auxTypes")
 _KEEP = "keep the SR-IOV device plugin for this resource"
 
 
+class SriovSource(Source, frozen=True, kw_only=True):
+    """`path` is config.json, and so that is the file which the agent reloads."""
+
+    prefix: str | None
+    own_config: str | None
+
+    def load(self, content: bytes | None = None) -> Config:
+        rest = Source(self.registry, self.own_config, self.overrides, self.environ)
+        content = self.read() if content is None else content
+        return load_resource_list(content, str(self.path), self.prefix, rest)
+
+
 def load_resource_list(content: bytes, name: str, prefix: str | None, rest: Source) -> Config:
     """`rest` has every setting but `pci`. Raises ConfigError."""
     warnings: list[str] = []

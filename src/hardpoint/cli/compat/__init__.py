@@ -8,25 +8,12 @@ import click
 
 from hardpoint._util import logs
 from hardpoint._util.gosyntax import TRUE, boolean
-from hardpoint.cli.compat.enclaves import NITRO, SGX, SGX_WEBHOOK
-from hardpoint.cli.compat.generic import GENERIC
-from hardpoint.cli.compat.program import Invocation, Program
-from hardpoint.cli.compat.solarflare import ONLOAD, SFC
-from hardpoint.cli.compat.sriov import SRIOV
+from hardpoint.cli.compat.invocation import Invocation, Program
+from hardpoint.cli.compat.programs import GENERIC, PROGRAMS
 from hardpoint.config import Options, Source
 from hardpoint.config.binding import Entry, bind
 
 log = logging.getLogger(__name__)
-
-PROGRAMS = {
-    "nitro": NITRO,
-    "sgx": SGX,
-    "sgx-webhook": SGX_WEBHOOK,
-    "sfc": SFC,
-    "onload": ONLOAD,
-    "generic": GENERIC,
-    "sriov": SRIOV,
-}
 
 
 class _Replacement(click.Command):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 
 from hardpoint.linux.quantity import parse_quantity
-from hardpoint.webhook.mutation import Outcome, mutate, patched
+from hardpoint.webhook.mutation import Outcome, lasting_mistakes, mutate, patched
 from tests.webhook.pods import (
     EMPTY_DIR,
     ENCLAVE,
@@ -74,7 +74,7 @@ def test_quote_modes(subject, expected, volume):
     result = admitted(subject)
     assert [gains(each) for each in all_containers(result)] == expected
     assert result["spec"].get("volumes") == ([volume] if volume else None)
-    assert mutate(subject).warnings == []
+    assert [warning for warning in mutate(subject).warnings if "is 0, so" not in warning] == []
 
 
 def test_the_patch_of_the_simplest_pod():
@@ -152,6 +152,25 @@ def test_a_mistyped_quote_provider_is_admitted_with_a_warning(provider):
     [warning] = mutate(subject).warnings
     assert f'"{provider}"' in warning
     assert gains(admitted(subject)["spec"]["containers"][0]) == "e"
+
+
+@pytest.mark.parametrize(
+    ("epc", "words"),
+    [
+        (10, "only 10 of them; for MiB, write 10Mi"),
+        ("8192", "write 8192Mi"),
+        ("4k", "write 4000Mi"),
+        ("0", "gets the enclave device"),
+        ("8Ki", None),
+        ("512k", None),
+    ],
+)
+def test_an_epc_limit_that_is_too_small_to_be_meant_gets_its_device_and_a_warning(epc, words):
+    subject = pod(container(epc=epc))
+    outcome = mutate(subject)
+    assert patched(subject, outcome.patch)["spec"]["containers"][0]["resources"]["limits"][ENCLAVE] == "1"
+    assert [words in warning for warning in outcome.warnings] == ([True] if words else [])
+    assert lasting_mistakes(subject) == outcome.warnings
 
 
 def test_a_warning_is_one_short_line_whatever_the_annotation():

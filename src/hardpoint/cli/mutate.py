@@ -31,8 +31,9 @@ def command(file: str, epc_alias: frozenset[str], output: str) -> None:
     except OSError as error:
         raise ConfigError(f"cannot read {source}: {error.strerror}") from error
 
+    labelled_pods = [found for manifest in objects for found in manifests.pods(manifest, aliases=epc_alias)]
     denied = 0
-    for label, pod in [found for each in objects for found in manifests.pods(each, aliases=epc_alias)]:
+    for label, pod in labelled_pods:
         outcome = mutate(pod, epc_alias)
         for warning in outcome.warnings:
             click.echo(printable(f"warning: {label}: {warning}"), err=True)

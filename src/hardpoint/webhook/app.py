@@ -11,7 +11,7 @@ from hardpoint.webhook import review
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
-Response = tuple[int, bytes, bytes]  # status, content type, body
+Response = tuple[int, bytes, bytes]  # These are the status, the content type and the body.
 
 REVIEW_PATHS = ("/mutate--v1-pod", "/pods-sgx")
 _PROBE_PATHS = ("/healthz", "/health", "/readyz", "/metrics")
@@ -45,7 +45,7 @@ class Routes:
             registry=registry,
         ).set_function(certificate_expiry)
 
-    async def everything(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+    async def reviews_and_probes(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         if scope["path"] not in REVIEW_PATHS:
             await self.probes(scope, receive, send)
         elif scope["method"] != "POST":
@@ -62,8 +62,8 @@ class Routes:
         elif path == "/metrics":
             metrics = prometheus.generate_latest(self._registry)
             await _respond(send, (200, b"text/plain; version=0.0.4; charset=utf-8", metrics))
-        elif path == "/readyz" and (reason := self._not_ready()):
-            await _respond(send, _text(503, reason))
+        elif path == "/readyz" and self._not_ready():
+            await _respond(send, _text(503, self._not_ready()))
         else:
             await _respond(send, _text(200, "ok"))
 
@@ -71,14 +71,14 @@ class Routes:
         if body is None:
             self._reviews["malformed"].inc()
             return _text(413, f"larger than the limit of {review.MAX_BYTES // 2**20} MiB")
-        began = time.perf_counter()
+        started = time.perf_counter()
         try:
             result, answer = review.answer(body, self._aliases)
         except review.MalformedReview as error:
             self._reviews["malformed"].inc()
             return _text(400, str(error))
         self._reviews[result].inc()
-        self._duration.observe(time.perf_counter() - began)
+        self._duration.observe(time.perf_counter() - started)
         return 200, b"application/json", answer
 
 

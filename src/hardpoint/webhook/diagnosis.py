@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from hardpoint.api.declaration import Pod
 from hardpoint.api.model import Finding
 from hardpoint.clients.kube import ApiError, Client, Object, url
-from hardpoint.webhook.mutation import mutate
-from hardpoint.webhook.pod import ENCLAVE, EPC, QUOTE_PROVIDER
+from hardpoint.webhook.mutation import lasting_mistakes
+from hardpoint.webhook.pod import ENCLAVE, EPC
 
-TRIGGER, ADDED = EPC, ENCLAVE  # a container with the one limit is given the other
 NAME = "sgx.mutator.webhooks.intel.com"
 _CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 _SEE_PODS = "See its pods: `kubectl get pods -A -l app.kubernetes.io/component=webhook`."
 
-# Within the Restricted level of Pod Security, so that no namespace refuses it for that.
+# This pod is within the Restricted level of Pod Security, so that no namespace refuses it for that.
 _PROBE = {
     "metadata": {"generateName": "hardpoint-doctor-"},
     "spec": {
@@ -22,7 +21,7 @@ _PROBE = {
             {
                 "name": "probe",
                 "image": "localhost/never-pulled",
-                "resources": {"limits": {EPC: "1Ki"}},
+                "resources": {"limits": {EPC: "1Mi"}},
                 "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
             }
         ],
@@ -38,14 +37,14 @@ def unmutated(pod: Pod) -> list[str]:
 def check_pod(pod: Pod) -> Iterator[Finding]:
     cause = f"has {EPC} but no {ENCLAVE}, so no /dev/sgx_enclave: the pod was admitted without the webhook"
     remedy = "Once the webhook works, delete the pod and create it again: only new pods are changed."
-    yield from (Finding("failure", f"container {name}", cause, remedy) for name in unmutated(pod))
-    for text in mutate(pod.manifest).warnings:
-        if QUOTE_PROVIDER in text:
-            yield Finding("warning", "SGX", text, "Correct the annotation, and create the pod again.")
+    for name in unmutated(pod):
+        yield Finding("failure", f"container {name}", cause, remedy)
+    for mistake in lasting_mistakes(pod.manifest):
+        yield Finding("warning", "SGX", mistake, "Correct that, and create the pod again.")
 
 
 async def check_webhook(client: Client, namespace: str) -> Finding:
-    """By a dry run: the API server calls the webhook, and stores nothing."""
+    """Create a pod as a dry run, for which the API server calls the webhook and stores nothing."""
     refusal = ""
     try:
         pod = await client.create(url("/api/v1/namespaces/{}/pods", namespace), _PROBE, dryRun="All")
@@ -60,22 +59,26 @@ async def check_webhook(client: Client, namespace: str) -> Finding:
             remedy = "Its certificate does not match the caBundle: read its log, or cert-manager's."
         return Finding("failure", "webhook", f"SGX pods are refused: {refusal}", remedy)
 
-    try:
-        configurations = await client.list_all(_CONFIGURATIONS)
-    except ApiError as error:
-        if error.status not in (403, 404):
-            raise
-        configurations = None
-    hooks = [
-        hook for each in configurations or () for hook in each.get("webhooks") or () if hook["name"] == NAME
-    ]
-    if configurations is not None and not hooks:
+    hooks = await _registrations(client)
+    if hooks == []:
         cause = f"not installed, so a pod that asks only for {EPC} gets no device"
         return Finding("warning", "webhook", cause, "Install the chart with webhook.enabled=true.")
     if refusal:
         remedy = "Run `hardpoint doctor` with a kubeconfig that may create pods: it only does a dry run."
         return Finding("warning", "webhook", f"not checked: {refusal}", remedy)
     return _bypassed(hooks[0] if hooks else {}, namespace)
+
+
+async def _registrations(client: Client) -> list[Object] | None:
+    """None if they cannot be read."""
+    try:
+        configurations = await client.list_all(_CONFIGURATIONS)
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return None
+    hooks = [hook for configuration in configurations for hook in configuration.get("webhooks") or ()]
+    return [hook for hook in hooks if hook["name"] == NAME]
 
 
 def _bypassed(hook: Object, namespace: str) -> Finding:
@@ -87,9 +90,6 @@ def _bypassed(hook: Object, namespace: str) -> Finding:
         causes.append("its selectors leave them out")
         remedies.append("Compare the selectors in `kubectl get mutatingwebhookconfigurations -o yaml`.")
     cause = f"SGX pods in the namespace {namespace} are admitted unchanged"
-    return Finding(
-        "failure",
-        "webhook",
-        ": ".join(filter(None, (cause, ", or ".join(causes)))),
-        " ".join(remedies) or _SEE_PODS,
-    )
+    if causes:
+        cause += f": {', or '.join(causes)}"
+    return Finding("failure", "webhook", cause, " ".join(remedies) or _SEE_PODS)

@@ -21,7 +21,7 @@ _PEM = serialization.Encoding.PEM
 
 @dataclass(frozen=True, repr=False)
 class Identity:
-    """All in PEM. The CA's key signs once and is discarded, so a stolen Secret can certify nothing else."""
+    """Each part is PEM. The CA's key is discarded, so a stolen Secret can certify nothing else."""
 
     ca: bytes
     certificate: bytes
@@ -29,7 +29,8 @@ class Identity:
 
     @classmethod
     def issue(cls, host: str, now: datetime) -> Self:
-        ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+        ca_key = ec.generate_private_key(ec.SECP256R1())
+        key = ec.generate_private_key(ec.SECP256R1())
         # Two CAs are trusted during a rotation, and OpenSSL tells them apart by name.
         ca_name = f"hardpoint webhook CA {x509.random_serial_number() % 2**32:08x}"
 
@@ -60,11 +61,11 @@ class Identity:
 
     @classmethod
     def from_secret(cls, data: Mapping[str, str], prefix: str = "") -> Self:
-        """Whatever is there; `is_valid` judges it."""
+        """This takes whatever is there, for `is_valid` to judge."""
         return cls(*(base64.b64decode(data.get(prefix + key) or "") for key in _SECRET_KEYS))
 
     def to_secret(self, prefix: str = "") -> dict[str, str | None]:
-        """For a merge patch, in which None removes a key."""
+        """The data for a merge patch, in which None removes a key."""
         values = (base64.b64encode(pem).decode() or None for pem in (self.ca, self.certificate, self.key))
         return {prefix + key: value for key, value in zip(_SECRET_KEYS, values, strict=True)}
 
@@ -83,7 +84,7 @@ class Identity:
 
     @property
     def renewal(self) -> datetime:
-        """With a third of its life left."""
+        """The time at which a third of its life is left."""
         certificate = x509.load_pem_x509_certificate(self.certificate)
         start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
         return end - (end - start) / 3

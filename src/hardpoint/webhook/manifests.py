@@ -15,7 +15,7 @@ from hardpoint.webhook.pod import ENCLAVE, EPC, PROVISION, QUOTE_PROVIDER
 Object = dict[str, Any]
 
 _TAG = "tag:yaml.org,2002:"
-# Plain scalars that are not text to Kubernetes. PyYAML's own rules differ on `n`, `1e3`, `12:30` and dates.
+# These plain scalars are not text to Kubernetes. PyYAML's own rules differ on `n`, `1e3`, `12:30` and dates.
 _NOT_TEXT = {
     "null": r"~|null|Null|NULL|",
     "bool": r"[yYnN]|yes|Yes|YES|no|No|NO|true|True|TRUE|false|False|FALSE|on|On|ON|off|Off|OFF",
@@ -23,7 +23,7 @@ _NOT_TEXT = {
     "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?",
     "merge": r"<<",
 }
-# The keys on the way from an object to what the mutation reads.
+# These keys lead from an object to what the mutation reads.
 _SPELLINGS = {
     key.lower(): key
     for key in (
@@ -60,10 +60,12 @@ def _number(loader: _Loader, node: Any) -> int | float | str:
     try:
         if node.tag == _TAG + "float":
             return float(digits)
-        number = int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
+        is_octal = re.fullmatch(r"[-+]?0[0-7]+", digits)
+        number = int(digits, 8 if is_octal else 0)
     except ValueError:
         return text
-    return text if number.bit_length() > (64 if "x" in digits.lower() else 1024) else number
+    max_bits = 64 if "x" in digits.lower() else 1024
+    return text if number.bit_length() > max_bits else number
 
 
 def _boolean(loader: _Loader, node: Any) -> bool:
@@ -85,10 +87,11 @@ def load(content: bytes, source: str) -> list[Object]:
     try:
         objects = []
         for number, document in enumerate(_documents(content, source), 1):
-            for each in document if isinstance(document, list) else [document]:
-                if isinstance(each, dict) and isinstance(each.get("kind"), str):
-                    objects.append(_as_json(each))
-                elif each is not None:
+            values = document if isinstance(document, list) else [document]
+            for value in values:
+                if isinstance(value, dict) and isinstance(value.get("kind"), str):
+                    objects.append(_as_json(value))
+                elif value is not None:
                     raise ValueError(f"document {number} is not a Kubernetes object: it has no `kind`")
     except RecursionError as error:
         raise ConfigError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels") from error
@@ -113,24 +116,33 @@ def pods(
     manifest: Object, list_kind: str = "", aliases: Collection[str] = ()
 ) -> Iterator[tuple[str, Object]]:
     """Each pod and pod template in an object, with a name for messages."""
-    kind = str(manifest.get("kind") or list_kind.removesuffix("List"))  # a PodList's items may have none
-    metadata = manifest.get("metadata")
-    name = isinstance(metadata, dict) and (metadata.get("name") or metadata.get("generateName"))
-    label = f"{kind}/{name}" if name else kind
-    if kind.lower().endswith("list") and isinstance(items := manifest.get("items"), list):
+    kind = str(manifest.get("kind") or list_kind.removesuffix("List"))  # A PodList's items may have none.
+    items = manifest.get("items")
+    if kind.lower().endswith("list") and isinstance(items, list):
         for item in items:
             if isinstance(item, dict):
                 yield from pods(item, kind, aliases)
         return
+
+    label = _label(kind, manifest.get("metadata"))
     found = [manifest] if kind.lower() == "pod" else list(_templates(manifest))
-    spellings = _SPELLINGS | {name.lower(): name for name in aliases}
-    for each in [manifest] if kind.lower() in _POD_KINDS else found:
-        _refuse_wrong_case(each, label, spellings)
-    yield from ((label, pod) for pod in found)
+    # Outside its templates, a custom resource may spell its keys as it likes.
+    with_known_keys = [manifest] if kind.lower() in _POD_KINDS else found
+    spellings = _SPELLINGS | {alias.lower(): alias for alias in aliases}
+    _refuse_wrong_case(with_known_keys, label, spellings)
+    for pod in found:
+        yield label, pod
+
+
+def _label(kind: str, metadata: object) -> str:
+    if not isinstance(metadata, dict):
+        return kind
+    name = metadata.get("name") or metadata.get("generateName")
+    return f"{kind}/{name}" if name else kind
 
 
 def _templates(value: object) -> Iterator[Object]:
-    """Found by shape, not by kind, so that custom workloads such as Rollouts and JobSets work too."""
+    """They are found by shape, not by kind, so that custom workloads such as JobSets work too."""
     if isinstance(value, list):
         for item in value:
             yield from _templates(item)
@@ -216,7 +228,7 @@ def _as_json(value: object, depth: int = 1) -> Any:
     if isinstance(value, list):
         return [_as_json(item, depth + 1) for item in value]
     if isinstance(value, str):
-        return value.encode().decode()  # refuses half a surrogate pair
+        return value.encode().decode()  # This refuses half a surrogate pair.
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise ValueError(f"{value!r:.80} has no JSON form; write it as quoted text")

@@ -1,16 +1,18 @@
-"""What a pod that asks for enclave memory also needs, as a JSON patch. No I/O."""
+"""What a pod that asks for enclave memory (EPC) also needs, as a JSON patch. No I/O.
+
+Each container with an EPC limit gets the enclave device. The pod's quote provider decides who also gets
+the provision device, and whether they share aesmd's socket. A second pass over the result changes nothing.
+"""
 
 import copy
-import functools
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from hardpoint._util.logs import printable
-from hardpoint.linux.quantity import MAX_INT64, format_binary, parse_quantity
-from hardpoint.webhook.pod import ENCLAVE, EPC, PROVISION, QUOTE_PROVIDER, Container, Pod, Resources, Spec
+from hardpoint.linux.quantity import format_binary
+from hardpoint.webhook.limits import DeniedError, SgxContainer, peak_epc, quoted, sgx_containers
+from hardpoint.webhook.pod import ENCLAVE, EPC, PROVISION, QUOTE_PROVIDER, PodFields, Spec
 
 Operation = dict[str, Any]
 
@@ -18,8 +20,6 @@ AESMD = "aesmd"
 _SOCKET_VOLUME = "aesmd-socket"
 _SOCKET_DIRECTORY = "/var/run/aesmd"
 _SOCKET_VARIABLE = "SGX_AESM_ADDR"
-_DOMAIN = "sgx.intel.com"
-_MIB = 2**20
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -30,31 +30,54 @@ class Outcome(msgspec.Struct, frozen=True):
     denial: str = ""
 
 
-class _Denied(Exception):
-    pass
-
-
-class _SgxContainer(msgspec.Struct):
-    """A container that names an SGX resource."""
-
-    fields: Container
-    pointer: str
-    limits: dict[str, int]
-    requests: Mapping[str, Any] | None
-    # When it runs. A pod starts in steps: one for each init container, then one for all the others.
-    first_step: int
-    last_step: float
-
-    def runs_with(self, other: "_SgxContainer") -> bool:
-        return self.first_step <= other.last_step and other.first_step <= self.last_step
-
-
 def mutate(pod: Mapping[str, Any], aliases: Collection[str] = ()) -> Outcome:
     """The webhook's answer to a pod or pod template, which is left as it is. `aliases` count EPC in MiB."""
     try:
-        return mutate_decoded(msgspec.convert(pod, Pod), aliases)
+        return mutate_fields(msgspec.convert(pod, PodFields), aliases)
     except msgspec.ValidationError as error:
         return Outcome(denial=f"not a valid pod: {error}")
+
+
+def mutate_fields(pod: PodFields, aliases: Collection[str] = ()) -> Outcome:
+    spec = pod.spec or Spec()
+    try:
+        containers = sgx_containers(spec, aliases)
+        epc_containers = [container for container in containers if EPC in container.limits]
+        total = peak_epc(epc_containers)
+    except DeniedError as reason:
+        return Outcome(denial=str(reason))
+
+    patch: list[Operation] = []
+    warnings: list[str] = []
+    provider = _named(epc_containers, pod.quote_provider)
+    for container in containers:
+        if container.aliases:
+            patch += _replace_aliases(container)
+        devices = _devices_for(container, provider)
+        patch += _set_to_one(container, devices)
+        warnings += container.warnings
+        warnings += _warn_of_direct_use(container, devices)
+    if pod.quote_provider == AESMD:
+        patch += _share_socket(spec, epc_containers, provider)
+    else:
+        warnings += _warn_of_unknown_provider(pod, provider)
+    if total:
+        patch += _annotate(pod, format_binary(total))
+    return Outcome(patch, warnings)
+
+
+def lasting_mistakes(manifest: Mapping[str, Any]) -> list[str]:
+    """Those of the webhook's warnings that still matter once the pod is admitted."""
+    try:
+        pod = msgspec.convert(manifest, PodFields)
+        containers = sgx_containers(pod.spec or Spec(), ())
+    except (msgspec.ValidationError, DeniedError):
+        return []
+    epc_containers = [container for container in containers if EPC in container.limits]
+    mistakes = [warning for container in epc_containers for warning in container.warnings]
+    if pod.quote_provider != AESMD:
+        mistakes += _warn_of_unknown_provider(pod, _named(epc_containers, pod.quote_provider))
+    return mistakes
 
 
 def patched(pod: Mapping[str, Any], patch: Sequence[Operation]) -> dict[str, Any]:
@@ -74,190 +97,85 @@ def patched(pod: Mapping[str, Any], patch: Sequence[Operation]) -> dict[str, Any
     return result
 
 
-def mutate_decoded(pod: Pod, aliases: Collection[str] = ()) -> Outcome:
-    spec = pod.spec or Spec()
-    patch: list[Operation] = []
-    warnings: list[str] = []
-    try:
-        containers = list(_sgx_containers(spec, aliases, patch, warnings))
-        with_epc = [each for each in containers if EPC in each.limits]
-        total = _peak_epc(with_epc)
-    except _Denied as reason:
-        return Outcome(denial=str(reason))
-
-    annotations = pod.metadata and pod.metadata.annotations
-    provider_name = annotations.quote_provider if annotations else None
-    provider = next((each for each in with_epc if provider_name and each.fields.name == provider_name), None)
+def _named(containers: Sequence[SgxContainer], name: str) -> SgxContainer | None:
     for container in containers:
-        granted = _granted(container, provider)
-        patch += _set_to_one(container, granted)
-        warnings += _direct_use(container, granted)
-    if provider_name == AESMD:
-        patch += _share_socket(spec, with_epc, provider)
-    elif provider_name and not provider:
-        warnings.append(
-            f'{QUOTE_PROVIDER} is {_quoted(provider_name)}, which is neither "{AESMD}" nor a container '
-            f"with an {EPC} limit, so the pod gets no quotes"
-        )
-    if total:
-        patch += _annotate(pod, format_binary(total))
-    return Outcome(patch, warnings)
+        if name and container.fields.name == name:
+            return container
+    return None
 
 
-def _sgx_containers(
-    spec: Spec, aliases: Collection[str], patch: list[Operation], warnings: list[str]
-) -> Iterator[_SgxContainer]:
-    """As they are once aliases are replaced. That adds to `patch` and `warnings`."""
-    init = spec.init_containers or ()
-    for field, listed in (("initContainers", init), ("containers", spec.containers or ())):
-        for index, container in enumerate(listed):
-            if not (resources := container.resources):
-                continue
-            pointer = f"/spec/{field}/{index}"
-            try:
-                limits = _checked_limits(resources.limits or {}, resources.requests or {}, aliases)
-                used = [name for name in limits if name in aliases] if aliases else []
-                if any(limits[name] for name in used):  # to those plugins, 0 means no SGX
-                    warnings += (
-                        f"container {_quoted(container.name)}: {each}" for each in _doubts(limits, used)
-                    )
-                    limits = _in_bytes(limits, used)
-                    patch += _replace_aliases(f"{pointer}/resources", resources, used, limits[EPC])
-            except _Denied as reason:
-                raise _Denied(f"container {_quoted(container.name)}: {reason}") from None
-            if limits:
-                first = len(init) if field == "containers" else index
-                stays = field == "containers" or container.restart_policy == "Always"
-                yield _SgxContainer(
-                    container, pointer, limits, resources.requests, first, math.inf if stays else first
-                )
+def _replace_aliases(container: SgxContainer) -> Iterator[Operation]:
+    resources = container.resources
+    epc = format_binary(container.limits[EPC])
+    for kind, quantities in (("limits", resources.limits or {}), ("requests", resources.requests or {})):
+        pointer = f"{container.pointer}/resources/{kind}"
+        aliases = [name for name in container.aliases if name in quantities]
+        for name in aliases:
+            yield {"op": "remove", "path": f"{pointer}/{_escaped(name)}"}
+        if aliases or EPC in quantities:
+            yield _add(f"{pointer}/{_escaped(EPC)}", epc)
 
 
-def _checked_limits(
-    limits: Mapping[str, Any], requests: Mapping[str, Any], aliases: Collection[str]
-) -> dict[str, int]:
-    """A limit alone is enough: the API server copies it into the request."""
-    amounts = {
-        name: _amount(name, value)
-        for name, value in limits.items()
-        if name.startswith(_DOMAIN) or name in aliases
-    }
-    for name, value in requests.items():
-        if (name.startswith(_DOMAIN) or name in aliases) and _amount(name, value) != amounts.get(name):
-            raise _Denied(
-                f"'limits' and 'requests' for {_quoted(name)} must be equal "
-                "as extended resources cannot be overcommitted"
-            )
-    return amounts
-
-
-def _in_bytes(limits: Mapping[str, int], aliases: Sequence[str]) -> dict[str, int]:
-    """Several names in one container describe the same memory, so the largest counts."""
-    largest = max(aliases, key=limits.__getitem__)
-    if limits[largest] * _MIB > MAX_INT64:
-        raise _Denied(f"{_quoted(largest)} is in MiB, and must be at most {MAX_INT64 // _MIB}")
-    kept = {name: amount for name, amount in limits.items() if name not in aliases}
-    return kept | {EPC: max(limits[largest] * _MIB, limits.get(EPC, 0))}
-
-
-def _doubts(limits: Mapping[str, int], aliases: Sequence[str]) -> Iterator[str]:
-    sizes = {limits[name] * _MIB for name in aliases} | ({limits[EPC]} if EPC in limits else set())
-    if len(sizes) > 1:
-        yield f"it asks for different amounts of EPC under several names; {format_binary(max(sizes))} counts"
-    for name in aliases:
-        if limits[name] >= _MIB:
-            size = format_binary(limits[name] * _MIB)
-            yield f"{_quoted(name)} is in MiB, so it asks for {size}; leave out the unit"
-
-
-def _replace_aliases(
-    pointer: str, resources: Resources, aliases: Sequence[str], epc: int
-) -> Iterator[Operation]:
-    for kind, quantities in (("limits", resources.limits), ("requests", resources.requests)):
-        named = [name for name in aliases if name in (quantities or ())]
-        yield from ({"op": "remove", "path": f"{pointer}/{kind}/{_escaped(name)}"} for name in named)
-        if named or EPC in (quantities or ()):
-            yield _add(f"{pointer}/{kind}/{_escaped(EPC)}", format_binary(epc))
-
-
-@functools.lru_cache(maxsize=256)  # exact arithmetic is slow, and a cluster uses few distinct sizes
-def _ratio(text: str) -> tuple[int, int]:
-    return parse_quantity(text).as_integer_ratio()
-
-
-def _amount(name: str, value: object) -> int:
-    try:
-        amount, denominator = _ratio("0" if value is None else str(value).strip())
-    except ValueError as error:
-        raise _Denied(f"{_quoted(name)}: {error}") from None
-    if denominator != 1:
-        raise _Denied(f"resource quantity isn't of integral type for {_quoted(name)}")
-    if amount < 0:
-        raise _Denied(f"{_quoted(name)} must not be negative")
-    if amount > MAX_INT64:
-        raise _Denied(f"{_quoted(name)} must be at most {MAX_INT64}")
-    return amount
-
-
-def _peak_epc(containers: Sequence[_SgxContainer]) -> int:
-    """What the scheduler reserves: the most that is in use at any one step of the pod's start."""
-    peak = staying = 0
-    for container in containers:
-        in_use = staying + container.limits[EPC]
-        peak = max(peak, in_use)
-        if container.last_step == math.inf:
-            staying = in_use
-    if peak > MAX_INT64:
-        raise _Denied(f'the pod\'s total of "{EPC}" must be at most {MAX_INT64}')
-    return peak
-
-
-def _granted(container: _SgxContainer, provider: _SgxContainer | None) -> tuple[str, ...]:
+def _devices_for(container: SgxContainer, provider: SgxContainer | None) -> tuple[str, ...]:
     if container is provider:
         return (ENCLAVE, PROVISION)
     return (ENCLAVE,) if EPC in container.limits else ()
 
 
-def _set_to_one(container: _SgxContainer, names: Sequence[str]) -> Iterator[Operation]:
-    resources, requests = f"{container.pointer}/resources", container.requests
-    for name in names:
-        differs = container.limits.get(name) != 1
-        if differs:
-            yield _add(f"{resources}/limits/{_escaped(name)}", "1")
-        if requests is not None and (differs or name not in requests):
-            yield _add(f"{resources}/requests/{_escaped(name)}", "1")
-    if names and requests is None:
-        yield _add(f"{resources}/requests", dict.fromkeys(names, "1"))
+def _set_to_one(container: SgxContainer, devices: Sequence[str]) -> Iterator[Operation]:
+    pointer = f"{container.pointer}/resources"
+    requests = container.resources.requests
+    for name in devices:
+        limit_differs = container.limits.get(name) != 1
+        if limit_differs:
+            yield _add(f"{pointer}/limits/{_escaped(name)}", "1")
+        if requests is not None and (limit_differs or name not in requests):
+            yield _add(f"{pointer}/requests/{_escaped(name)}", "1")
+    if devices and requests is None:
+        yield _add(f"{pointer}/requests", dict.fromkeys(devices, "1"))
 
 
-def _direct_use(container: _SgxContainer, granted: Sequence[str]) -> Iterator[str]:
-    """Silent about a value that the webhook gives anyway, which may be its own from a first pass."""
+def _warn_of_direct_use(container: SgxContainer, devices: Sequence[str]) -> Iterator[str]:
     for name in (ENCLAVE, PROVISION):
-        if name in container.limits and not (name in granted and container.limits[name] == 1):
-            effect = "; it is set to 1" if name in granted else ""
-            where = f"container {_quoted(container.fields.name)}"
-            yield f"{where}: {name} should not be used in Pod spec directly{effect}"
+        if name not in container.limits:
+            continue
+        if name in devices and container.limits[name] == 1:
+            continue  # That may be the webhook's own value, from a first pass.
+        effect = "; it is set to 1" if name in devices else ""
+        subject = f"container {quoted(container.fields.name)}"
+        yield f"{subject}: {name} should not be used in Pod spec directly{effect}"
+
+
+def _warn_of_unknown_provider(pod: PodFields, provider: SgxContainer | None) -> Iterator[str]:
+    if pod.quote_provider and not provider:
+        yield (
+            f'{QUOTE_PROVIDER} is {quoted(pod.quote_provider)}, which is neither "{AESMD}" nor a container '
+            f"with an {EPC} limit, so the pod gets no quotes"
+        )
 
 
 def _share_socket(
-    spec: Spec, containers: Sequence[_SgxContainer], aesmd: _SgxContainer | None
+    spec: Spec, containers: Sequence[SgxContainer], aesmd: SgxContainer | None
 ) -> Iterator[Operation]:
     for container in containers:
         mounts, env = container.fields.volume_mounts, container.fields.env
         if all(mount.mount_path != _SOCKET_DIRECTORY for mount in mounts or ()):
-            mount = {"name": _SOCKET_VOLUME, "mountPath": _SOCKET_DIRECTORY}
-            yield _append(f"{container.pointer}/volumeMounts", mounts, mount)
+            socket_mount = {"name": _SOCKET_VOLUME, "mountPath": _SOCKET_DIRECTORY}
+            yield _append(f"{container.pointer}/volumeMounts", mounts, socket_mount)
         if all(variable.name != _SOCKET_VARIABLE for variable in env or ()):
             yield _append(f"{container.pointer}/env", env, {"name": _SOCKET_VARIABLE, "value": "1"})
-    if containers and all(volume.name != _SOCKET_VOLUME for volume in spec.volumes or ()):
-        if aesmd and any(other is not aesmd and other.runs_with(aesmd) for other in containers):
-            source = {"emptyDir": {"medium": "Memory"}}
-        else:
-            source = {"hostPath": {"path": _SOCKET_DIRECTORY, "type": "DirectoryOrCreate"}}
-        yield _append("/spec/volumes", spec.volumes, {"name": _SOCKET_VOLUME, **source})
+
+    if not containers or any(volume.name == _SOCKET_VOLUME for volume in spec.volumes or ()):
+        return
+    is_sidecar = aesmd and any(other is not aesmd and other.runs_with(aesmd) for other in containers)
+    if is_sidecar:
+        source = {"emptyDir": {"medium": "Memory"}}
+    else:
+        source = {"hostPath": {"path": _SOCKET_DIRECTORY, "type": "DirectoryOrCreate"}}
+    yield _append("/spec/volumes", spec.volumes, {"name": _SOCKET_VOLUME, **source})
 
 
-def _annotate(pod: Pod, total: str) -> Iterator[Operation]:
+def _annotate(pod: PodFields, total: str) -> Iterator[Operation]:
     if pod.metadata is None:
         yield _add("/metadata", {"annotations": {EPC: total}})
     elif pod.metadata.annotations is None:
@@ -277,8 +195,3 @@ def _add(pointer: str, value: object) -> Operation:
 
 def _escaped(key: str) -> str:
     return key.replace("/", "~1")
-
-
-def _quoted(text: str | None) -> str:
-    """The API server drops a warning with a control character, and may cut one past 256 characters."""
-    return '"' + printable((text or "")[:80])[:80] + '"'

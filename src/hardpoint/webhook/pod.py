@@ -11,24 +11,24 @@ QUOTE_PROVIDER = "sgx.intel.com/quote-provider"
 MAX_CONTAINERS = 1000
 
 
-class _Fields(msgspec.Struct, rename="camel", gc=False):
+class _PodPart(msgspec.Struct, rename="camel", gc=False):
     """None stands for both absent and null: a JSON patch's `add` treats them alike."""
 
 
-class Named(_Fields):
+class Named(_PodPart):
     name: str | None = None
 
 
-class VolumeMount(_Fields):
+class VolumeMount(_PodPart):
     mount_path: str | None = None
 
 
-class Resources(_Fields):
+class Resources(_PodPart):
     limits: dict[str, Any] | None = None
     requests: dict[str, Any] | None = None
 
 
-class Container(_Fields):
+class Container(_PodPart):
     name: str | None = None
     restart_policy: str | None = None
     resources: Resources | None = None
@@ -39,23 +39,28 @@ class Container(_Fields):
 _Containers = Annotated[list[Container], msgspec.Meta(max_length=MAX_CONTAINERS)]
 
 
-class Spec(_Fields):
+class Spec(_PodPart):
     containers: _Containers | None = None
     init_containers: _Containers | None = None
     volumes: list[Named] | None = None
 
 
-class Annotations(_Fields):
+class Annotations(_PodPart):
     quote_provider: str | None = msgspec.field(default=None, name=QUOTE_PROVIDER)
     epc: Any = msgspec.field(default=None, name=EPC)
 
 
-class Metadata(_Fields):
+class Metadata(_PodPart):
     name: str | None = None
     generate_name: str | None = None
     annotations: Annotations | None = None
 
 
-class Pod(_Fields):
+class PodFields(_PodPart):
     metadata: Metadata | None = None
     spec: Spec | None = None
+
+    @property
+    def quote_provider(self) -> str:
+        annotations = self.metadata.annotations if self.metadata else None
+        return (annotations.quote_provider or "") if annotations else ""

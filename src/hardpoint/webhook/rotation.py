@@ -21,7 +21,7 @@ from hardpoint.webhook.tls import ServingCertificate
 SERVE_AFTER_SECONDS = 10
 RETIRE_AFTER_SECONDS = 3600
 _RECHECK_SECONDS = 300
-_PAUSE_SECONDS = 0.25  # between passes, in case another program keeps undoing our writes
+_PAUSE_SECONDS = 0.25  # Passes are this far apart, in case another program keeps undoing our writes.
 _PREVIOUS = "previous-"
 _CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 
@@ -51,7 +51,7 @@ class CertificateRotator:
         self._trusted_since: dict[Identity, float] = {}
         self._changed = Wakeup()
         self._absent = ErrorLog(log, "webhook configuration")
-        # Once ready, always ready: an API server that is down must not take the replicas out of service.
+        # A replica stays ready once it is: an API server that is down must not take it out of service.
         self.not_ready = "no certificate yet"
 
     async def run(self) -> None:
@@ -67,9 +67,11 @@ class CertificateRotator:
                     backoff.reset()
                 except HardpointError as error:
                     wait = backoff.next()
-                    if not (isinstance(error, ApiError) and error.status == 409):  # another replica won
+                    another_replica_won = isinstance(error, ApiError) and error.status == 409
+                    if not another_replica_won:
                         error_log.report(error)
-                        self.not_ready = self.not_ready and str(error)
+                        if self.not_ready:
+                            self.not_ready = str(error)
                 await asyncio.sleep(_PAUSE_SECONDS)
                 await self._changed.sleep(wait)
 
@@ -79,7 +81,7 @@ class CertificateRotator:
             self._changed.set()
 
     async def _reconcile(self) -> float:
-        """One pass. Gives the seconds until the next is due."""
+        """Make one pass. Gives the seconds until the next is due."""
         # Read afresh and in this order, so that a replica never writes a bundle older than the one it saw.
         configuration = await self._client.find(_CONFIGURATIONS + url("/{}", self._configuration))
         secret = await self._client.find(self._secrets + url("/{}", self._secret))
@@ -98,8 +100,9 @@ class CertificateRotator:
             self._trusted_since.clear()
             raise
         self._trusted_since = {newest: self._trusted_since.get(newest, time.monotonic())}
-        if previous is not NO_IDENTITY and (left := SERVE_AFTER_SECONDS - self._trusted_for(newest)) > 0:
-            return left
+        seconds_until_served = SERVE_AFTER_SECONDS - self._trusted_for(newest)
+        if previous is not NO_IDENTITY and seconds_until_served > 0:
+            return seconds_until_served
         self._serve(newest)
         return min(_RECHECK_SECONDS, (newest.renewal - now).total_seconds())
 
@@ -107,11 +110,11 @@ class CertificateRotator:
         """The newest and the previous identity, as the Secret holds them when this returns."""
         data = (secret or {}).get("data") or {}
         stored = Identity.from_secret(data), Identity.from_secret(data, _PREVIOUS)
-        newest, previous = (self._if_valid(each, now) for each in stored)
+        newest, previous = (self._if_valid(identity, now) for identity in stored)
         if newest is NO_IDENTITY or now >= newest.renewal:
             # If the Secret was emptied, the certificate in memory bridges the change.
             candidates = (newest, self._if_valid(self._served, now), previous)
-            previous = next((each for each in candidates if each is not NO_IDENTITY), NO_IDENTITY)
+            previous = next((identity for identity in candidates if identity is not NO_IDENTITY), NO_IDENTITY)
             newest = Identity.issue(self._host, now)
         elif self._trusted_for(newest) > RETIRE_AFTER_SECONDS:
             previous = NO_IDENTITY
@@ -124,19 +127,19 @@ class CertificateRotator:
     async def _store(self, secret: Object | None, data: dict[str, str | None]) -> None:
         if secret is None:
             body = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": self._secret}}
-            await self._client.create(self._secrets, {**body, "data": {k: v for k, v in data.items() if v}})
+            present = {key: value for key, value in data.items() if value}
+            await self._client.create(self._secrets, {**body, "data": present})
         else:
             unchanged = {"resourceVersion": secret["metadata"]["resourceVersion"]}
             path = self._secrets + url("/{}", self._secret)
             await self._client.patch(path, {"metadata": unchanged, "data": data})
 
     async def _set_bundle(self, configuration: Object, bundle: bytes) -> None:
-        """Only for webhooks that call our Service: the configuration may hold others."""
+        """Set it only in webhooks that call our Service: the configuration may hold others."""
         ours = {
             index: webhook["clientConfig"]
             for index, webhook in enumerate(configuration.get("webhooks") or ())
-            if (service := webhook["clientConfig"].get("service"))
-            and (service["namespace"], service["name"]) == (self._namespace, self._service)
+            if self._is_our_service(webhook["clientConfig"].get("service") or {})
         }
         if not ours:
             raise HardpointError(
@@ -155,6 +158,9 @@ class CertificateRotator:
             path = _CONFIGURATIONS + url("/{}", self._configuration)
             await self._client.patch(path, [unchanged, *patch], JSON_PATCH)
             log.info("set the caBundle of %s", self._configuration)
+
+    def _is_our_service(self, service: Object) -> bool:
+        return (service.get("namespace"), service.get("name")) == (self._namespace, self._service)
 
     def _if_valid(self, identity: Identity, now: datetime) -> Identity:
         return identity if identity.is_valid(self._host, now) else NO_IDENTITY

@@ -14,9 +14,9 @@ import uvicorn
 import uvloop
 
 from hardpoint._util.listening import listen_on
-from hardpoint.webhook import defaults
+from hardpoint.webhook import DEFAULT_CONFIGURATION, DEFAULT_LISTEN, DEFAULT_SECRET, DEFAULT_SERVICE
 from hardpoint.webhook.app import Routes
-from hardpoint.webhook.connections import IDLE_SECONDS, Acceptor, Connection, Connections
+from hardpoint.webhook.connections import IDLE_SECONDS, Acceptor, ClientConnection, ConnectionLimits
 from hardpoint.webhook.tls import CertificateDirectory, ServingCertificate
 
 # A pod gets SIGTERM while it is still an endpoint of its Service, so reviews keep coming for a moment.
@@ -34,14 +34,14 @@ class _CertificateSource(Protocol):
 
 def serve(
     *,
-    listen: str = defaults.LISTEN,
+    listen: str = DEFAULT_LISTEN,
     cert_dir: str | Path | None = None,
     metrics_listen: str | None = None,
     kubeconfig: str | Path | None = None,
     namespace: str | None = None,
-    service: str = defaults.SERVICE,
-    secret: str = defaults.SECRET,
-    webhook_configuration: str = defaults.CONFIGURATION,
+    service: str = DEFAULT_SERVICE,
+    secret: str = DEFAULT_SECRET,
+    webhook_configuration: str = DEFAULT_CONFIGURATION,
     epc_alias: Collection[str] = (),
 ) -> None:
     """Serve until SIGTERM or SIGINT. The arguments are the flags of `hardpoint webhook`.
@@ -50,15 +50,15 @@ def serve(
     """
     with contextlib.ExitStack() as sockets:
         secure = sockets.enter_context(listen_on(listen))
-        plain = (
-            sockets.enter_context(listen_on(metrics_listen, "--metrics-listen")) if metrics_listen else None
-        )
+        plain = None
+        if metrics_listen:
+            plain = sockets.enter_context(listen_on(metrics_listen, "--metrics-listen"))
         certificate = ServingCertificate(ssl.PROTOCOL_TLS_SERVER)
         source: _CertificateSource
         if cert_dir:
             source = CertificateDirectory(Path(cert_dir), certificate)
         else:
-            # Imported late: the API client costs memory that --cert-dir does not need.
+            # The API client costs memory that --cert-dir does not need, so it is imported late.
             from hardpoint.clients.kube import Client
             from hardpoint.webhook.rotation import CertificateRotator
 
@@ -88,42 +88,44 @@ async def _run(
         certificate_expiry=lambda: certificate.expires.timestamp() if certificate.expires else 0,
         aliases=aliases,
     )
-    connections = Connections()
-    reviews: _Server = _Server(routes.everything, connections, ssl_context_factory=lambda *_: certificate)
-    probes = _Server(routes.probes, connections)
+    limits = ConnectionLimits()
+    reviews: _LimitedServer = _LimitedServer(
+        routes.reviews_and_probes, limits, ssl_context_factory=lambda *_: certificate
+    )
+    probes = _LimitedServer(routes.probes, limits)
 
     def stop(lame_duck_seconds: int) -> None:
         log.info("stopping")
         reviews.config.timeout_lame_duck = lame_duck_seconds
         reviews.should_exit = True
         # uvicorn's own time-out would cancel each open request, with a traceback.
-        loop.call_later(lame_duck_seconds + _FINISH_SECONDS, connections.abort_all)
+        loop.call_later(lame_duck_seconds + _FINISH_SECONDS, limits.abort_all)
 
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop, _LAME_DUCK_SECONDS)
     loop.add_signal_handler(signal.SIGINT, stop, 0)
     async with asyncio.TaskGroup() as tasks:
         renewing = tasks.create_task(source.run())
-        enforcing = tasks.create_task(connections.enforce_deadlines())
+        enforcing = tasks.create_task(limits.enforce_deadlines())
         probing = tasks.create_task(probes.serve([plain] if plain else []))
         await reviews.serve([secure])
         probes.should_exit = True
         renewing.cancel()
-        connections.abort_all()
+        limits.abort_all()
         await probing
         enforcing.cancel()
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: Callable[..., Any], connections: Connections, **settings: Any) -> None:
+class _LimitedServer(uvicorn.Server):
+    def __init__(self, app: Callable[..., Any], limits: ConnectionLimits, **settings: Any) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=Connection,
+            http=ClientConnection,
             ws="none",
             lifespan="off",
             log_config=None,
-            log_level=max(logging.ERROR, log.getEffectiveLevel()),  # any client can cause its warnings
+            log_level=max(logging.ERROR, log.getEffectiveLevel()),  # Any client can cause its warnings.
             access_log=False,
             proxy_headers=False,
             server_header=False,
@@ -132,12 +134,13 @@ class _Server(uvicorn.Server):
             **settings,
         )
         super().__init__(config)
-        self._connections = connections
+        self._limits = limits
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         settings = {"config": self.config, "server_state": self.server_state, "app_state": {}}
-        self.servers = [Acceptor(each, self._connections, **settings) for each in sockets or ()]  # type: ignore[misc]
+        acceptors = [Acceptor(listener, self._limits, **settings) for listener in sockets or ()]
+        self.servers = acceptors  # type: ignore[assignment]
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def _memfd() -> int:
-    """From libc: a Python built for old systems, such as conda-forge's, has no `os.memfd_create`."""
+    """This calls libc, since a Python built for old systems, as conda-forge's is, lacks `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"tls", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -30,7 +30,7 @@ def _memfd() -> int:
 
 
 def server_context(certificate: bytes, key: bytes) -> ssl.SSLContext:
-    """From PEM. Raises ValueError unless the two are a pair."""
+    """Both are PEM. Raises ValueError unless they are a pair."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")

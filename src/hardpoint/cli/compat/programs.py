@@ -12,7 +12,7 @@ from hardpoint.cli.compat.goflags import Flag, integer
 from hardpoint.cli.compat.invocation import GO_LOGGING, VERSION, Invocation, Program
 from hardpoint.config import DEVICES, PCI, Source
 from hardpoint.config.text import parse
-from hardpoint.webhook import defaults
+from hardpoint.webhook import DEFAULT_LISTEN
 
 # AWS's Nitro Enclaves plugin, and Intel's SGX plugin and webhook.
 
@@ -47,7 +47,7 @@ def _sgx(given: Invocation) -> Source:
 def _webhook(given: Invocation) -> dict[str, Any]:
     metrics = given.flags.get("metrics-addr", "0")  # controller-runtime's word for "off"
     return {
-        "listen": given.options.get("listen") or defaults.LISTEN,
+        "listen": given.options.get("listen") or DEFAULT_LISTEN,
         "cert_dir": given.options.get("cert-dir") or _CERT_DIR,
         "metrics_listen": given.options.get("metrics-listen") or (None if metrics == "0" else metrics),
     }
@@ -69,7 +69,7 @@ SGX = Program(
     _sgx,
 )
 SGX_WEBHOOK = Program(
-    f"Replace Intel's SGX admission webhook.\n\nServes on {defaults.LISTEN}, with the files in {_CERT_DIR}.",
+    f"Replace Intel's SGX admission webhook.\n\nServes on {DEFAULT_LISTEN}, with the files in {_CERT_DIR}.",
     {
         "metrics-addr": Flag("Serve health and metrics here, without TLS. [default: 0, off]"),
         # It never calls the API server, and every replica serves.

@@ -24,7 +24,8 @@ from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import ApiError, url
 from hardpoint.inventory import cordons
 from hardpoint.inventory.changes import abridged
-from hardpoint.webhook.diagnosis import TRIGGER, check_webhook
+from hardpoint.webhook.diagnosis import check_webhook
+from hardpoint.webhook.pod import EPC
 
 
 async def check_everything(scope: Scope, listen: str) -> list[Finding]:
@@ -56,7 +57,7 @@ async def _check_this_node(scope: Scope) -> list[Finding]:
             node = await client.get(url("/api/v1/nodes/{}", scope.node_name))
             ours = f"spec.driver={DRA_DRIVER},spec.nodeName={scope.node_name}"
             slices = await list_if_allowed(client, f"{DRA}/resourceslices", [], fieldSelector=ours)
-            if TRIGGER in report.capacity:
+            if EPC in report.capacity:
                 findings.append(await check_webhook(client, client.namespace))
     except NoClusterError:
         remedy = "Pass --kubeconfig FILE, or run this in the agent's pod."
@@ -79,7 +80,7 @@ async def _check_cluster(scope: Scope) -> list[Finding]:
         usage = in_cluster(fleet)
         findings = list(agent_pods.check_installed(fleet))
         findings += across_nodes({node: check_fleet_node(node, fleet, usage[node]) for node in fleet.nodes})
-        if TRIGGER in offered(usage):
+        if EPC in offered(usage):
             findings.append(await check_webhook(client, client.namespace))
     findings += _check_pending(fleet, scope.namespace)
     return findings + access_gaps(fleet.gaps)

@@ -22,7 +22,7 @@ from hardpoint.cli.doctor.claims import Claims
 from hardpoint.cli.doctor.findings import across_nodes, describe_command, failure, has_failure, warning
 from hardpoint.cli.doctor.node import agent_faults, check_huge_pages, explain_problem, not_allocatable
 from hardpoint.inventory.changes import abridged
-from hardpoint.webhook.diagnosis import ADDED, TRIGGER
+from hardpoint.webhook.pod import ENCLAVE, EPC
 
 _NODES_SHOWN = 8
 _BY_LIMIT = frozenset({"device-plugin", "node"})
@@ -158,8 +158,8 @@ def _explain_wrong_api(supply: Usage) -> Finding:
             supply.name, "served through the device plugin API, and the pod asks by a claim", remedy
         )
     remedy = "Ask through a ResourceClaim, or set `api: device-plugin` for it in the config."
-    if supply.name == ADDED:
-        remedy += f" The webhook adds this limit to every container that asks for {TRIGGER}."
+    if supply.name == ENCLAVE:
+        remedy += f" The webhook adds this limit to every container that asks for {EPC}."
     return failure(supply.name, "served through DRA, and the pod asks in its limits", remedy)
 
 

@@ -29,7 +29,7 @@ _HEADROOM = 256 * 2**20  # This much free memory is left to the kernel and the k
 _RECLAIMABLE = re.compile(r" (?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): +(\d+) kB")
 
 
-class Plan(NamedTuple):
+class Reservation(NamedTuple):
     old_pool: frozenset[int]
     cpus: Cpus
     changes_pool: bool
@@ -50,7 +50,7 @@ class _Room(NamedTuple):
     memory: int
 
 
-def make_plan(host: Host, cpus: Cpus, memory: int, page_size: int | None) -> Plan:
+def make_plan(host: Host, cpus: Cpus, memory: int, page_size: int | None) -> Reservation:
     """Raises HardpointError, with the nearest request that is possible."""
     if host.read(POOL) is None:
         raise HardpointError(f"{POOL} does not exist: run `modprobe nitro_enclaves` on the node")
@@ -84,7 +84,7 @@ def make_plan(host: Host, cpus: Cpus, memory: int, page_size: int | None) -> Pla
         nearest = as_flags(fitted_count if isinstance(cpus, int) else cpus, fitted_memory, size)
         raise HardpointError(f"not possible: {'; '.join(obstacles)}. The nearest is {nearest}")
     changes_pool = not keeps_cpus or room.pages.node != pool_node
-    return Plan(pool, cpus, changes_pool, room.pages, fitted_memory // size)
+    return Reservation(pool, cpus, changes_pool, room.pages, fitted_memory // size)
 
 
 def as_flags(cpus: Cpus, memory: int, page_size: int) -> str:
@@ -98,7 +98,7 @@ def pool_in_use(pool: frozenset[int]) -> HardpointError:
     )
 
 
-def choose_cpus(host: Host, plan: Plan) -> frozenset[int] | None:
+def choose_cpus(host: Host, plan: Reservation) -> frozenset[int] | None:
     """None if part of the pool has to go first: offline CPUs do not show which of them share a core."""
     pool = driver.cpu_pool(host).cpus
     if isinstance(plan.cpus, frozenset):

@@ -19,7 +19,7 @@ from hardpoint.providers.nitro import driver
 from hardpoint.providers.nitro.driver import DEVICE, MAX_ENCLAVE_PAGES, POOL
 from hardpoint.providers.nitro.plan import (
     Cpus,
-    Plan,
+    Reservation,
     as_flags,
     check_cpu_list,
     choose_cpus,
@@ -52,7 +52,7 @@ def _one_at_a_time(host: Host) -> Iterator[None]:
         yield
 
 
-def _carry_out(root: str, plan: Plan) -> None:
+def _carry_out(root: str, plan: Reservation) -> None:
     """Pages come first: they are what may fall short, and are quick to give back."""
     try:
         if plan.changes_pages:
@@ -78,7 +78,7 @@ def _uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _add_pages(root: str, plan: Plan) -> None:
+def _add_pages(root: str, plan: Reservation) -> None:
     pages = plan.old_pages
     _write(root, pages.count_file, plan.page_count)
     # The kernel gives as many as it can, and reports no error.
@@ -98,7 +98,7 @@ def _add_pages(root: str, plan: Plan) -> None:
     )
 
 
-def _replace_pool(root: str, plan: Plan) -> None:
+def _replace_pool(root: str, plan: Reservation) -> None:
     cpus = choose_cpus(Host(root), plan)
     if cpus is None:
         _set_pool(root, frozenset())
@@ -118,7 +118,7 @@ def _set_pool(root: str, cpus: frozenset[int]) -> None:
             raise
 
 
-def _undo(root: str, plan: Plan) -> str:
+def _undo(root: str, plan: Reservation) -> str:
     """Returns a sentence on how the node is left."""
     pages, failures = plan.old_pages, []
     # A list that the driver refuses also ends the old pool.
@@ -135,7 +135,7 @@ def _undo(root: str, plan: Plan) -> str:
     return f"Could not put back {' and '.join(failures)}" if failures else "The node is as it was"
 
 
-def _explain(error: BaseException, plan: Plan) -> str:
+def _explain(error: BaseException, plan: Reservation) -> str:
     if not isinstance(error, OSError):
         return str(error) or "interrupted"
     # The driver gives the same error for a pool in use and for a lack of CAP_SYS_ADMIN.
@@ -153,7 +153,7 @@ def _is_administrator() -> bool:
     return bool(effective and int(effective[1], 16) & _CAP_SYS_ADMIN)
 
 
-def _describe(host: Host, plan: Plan, dry_run: bool) -> Iterator[str]:
+def _describe(host: Host, plan: Reservation, dry_run: bool) -> Iterator[str]:
     verb = "would be" if dry_run else "now"
     yield _describe_pool(host, plan, verb)
     yield from _describe_pages(host, plan, verb)
@@ -168,7 +168,7 @@ def _describe(host: Host, plan: Plan, dry_run: bool) -> Iterator[str]:
         yield f"No enclave can start yet, as {absence}: see `hardpoint doctor`."
 
 
-def _describe_pool(host: Host, plan: Plan, verb: str) -> str:
+def _describe_pool(host: Host, plan: Reservation, verb: str) -> str:
     node = plan.old_pages.node
     before = format_cpu_list(plan.old_pool) or "none"
     if not plan.changes_pool:
@@ -178,7 +178,7 @@ def _describe_pool(host: Host, plan: Plan, verb: str) -> str:
     return f"CPU pool: {verb} {after} on {node}, in place of {before}"
 
 
-def _describe_pages(host: Host, plan: Plan, verb: str) -> Iterator[str]:
+def _describe_pages(host: Host, plan: Reservation, verb: str) -> Iterator[str]:
     pages = plan.old_pages
     before, after = format_binary(pages.total_bytes), format_binary(plan.page_count * pages.size)
     if plan.changes_pages:

@@ -1,7 +1,9 @@
 """Intel SGX: slots on its two device files, and the node's enclave memory (EPC)."""
 
 import os
+import posixpath
 import re
+import stat
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -23,13 +25,11 @@ from hardpoint.api.model import (
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
 from hardpoint.linux.quantity import format_binary
-from hardpoint.providers.sgx import checks
-from hardpoint.providers.sgx.epc import epc_size
+from hardpoint.providers.sgx import hardware
+from hardpoint.providers.sgx.hardware import ENCLAVE_FILE, PROVISION_FILE
 
 DOMAIN = "sgx.intel.com"
 EPC = f"{DOMAIN}/epc"
-ENCLAVE_FILE = "/dev/sgx_enclave"
-PROVISION_FILE = "/dev/sgx_provision"
 LABELS = {"intel.feature.node.kubernetes.io/sgx": "true", f"{DOMAIN}/capable": "true"}
 
 _MAX_LIMIT = 100_000
@@ -46,6 +46,8 @@ EPC_IN_MIB = (
 )
 _HAS_EPC = '"epc" in device.capacity["dra.hardpoint"]'
 _DCAP = "sgx.dcapInfraResources: true"
+_AESMD_SOCKET = "/var/run/aesmd/aesm.socket"
+_AESMD_TRAIT = "sgx.aesmd"
 
 Limit = Annotated[int, Meta(ge=0, le=_MAX_LIMIT)]
 
@@ -58,9 +60,10 @@ class Sgx(Provider, frozen=True):
                 f"{DOMAIN}/enclave",
                 classes={"sgx-enclave.dra.hardpoint": f"!({_HAS_EPC})", "sgx-epc.dra.hardpoint": _HAS_EPC},
             ),
-            *(
-                ResourceName(f"{DOMAIN}/{kind}", setting=setting, classes={f"sgx-{kind}.dra.hardpoint": ""})
-                for kind, setting in (("provision", ""), ("qe", _DCAP), ("registration", _DCAP))
+            ResourceName(f"{DOMAIN}/provision", classes={"sgx-provision.dra.hardpoint": ""}),
+            ResourceName(f"{DOMAIN}/qe", setting=_DCAP, classes={"sgx-qe.dra.hardpoint": ""}),
+            ResourceName(
+                f"{DOMAIN}/registration", setting=_DCAP, classes={"sgx-registration.dra.hardpoint": ""}
             ),
         )
     )
@@ -82,15 +85,42 @@ class Sgx(Provider, frozen=True):
         if not re.fullmatch(r"[0-9]{0,10}", text) or int(text or 0) >= 2**32:
             warnings.append(f"PODS_PER_CORE={text!r} is ignored: write a whole number")
             return {}
-        # Asked only when needed: macOS, where doctor also runs, has no such call.
-        limit = int(text or 0) and int(text) * len(os.sched_getaffinity(0))
+        pods_per_core = int(text or 0)
+        if not pods_per_core:  # 0 is the kubelet's own word for "no limit", so it counts as unset.
+            return {}
+        # This call comes last because macOS, where doctor also runs, lacks it.
+        limit = pods_per_core * len(os.sched_getaffinity(0))
         if limit > _MAX_LIMIT:
             warnings.append(f"PODS_PER_CORE={text} is ignored: it makes more than {_MAX_LIMIT:,} devices")
             return {}
-        # 0 is the kubelet's own word for "no limit", so it counts as unset.
-        return {"enclaveLimit": limit, "provisionLimit": limit} if limit else {}
+        return {"enclaveLimit": limit, "provisionLimit": limit}
 
     def scan(self, host: Host, held: Held) -> Scan:
+        devices_by_kind = self._devices_by_kind()
+        problem = hardware.files_problem(host)
+        if problem:
+            missing = {f"{DOMAIN}/{kind}": problem for kind, devices in devices_by_kind.items() if devices}
+            return Scan(
+                warnings=[f"SGX: {problem}"] if hardware.has_either_file(host) else [], missing=missing
+            )
+
+        capacity, warnings = {}, []
+        epc, why_unknown = (self.epc_bytes, "") if self.epc_bytes else hardware.epc_size(host)
+        if why_unknown:
+            warnings.append(f"SGX: {why_unknown}")
+        elif self.epc_capacity:
+            grant = Grant(self._nodes(ENCLAVE_FILE))
+            devices_by_kind["enclave"] = [Device("sgx-epc", grant, capacities={"epc": epc})]
+        else:
+            capacity[EPC] = epc
+        resources = [
+            Resource(f"{DOMAIN}/{kind}", devices, replaces=(f"{DOMAIN}-{kind}.sock",))
+            for kind, devices in devices_by_kind.items()
+            if devices
+        ]
+        return Scan(resources, NodeFacts(capacity, LABELS), warnings)
+
+    def _devices_by_kind(self) -> dict[str, list[Device]]:
         enclave, provision = self._nodes(ENCLAVE_FILE), self._nodes(PROVISION_FILE)
         devices = {
             "enclave": _slots("enclave", self.enclave_limit, Grant(enclave)),
@@ -100,77 +130,75 @@ class Sgx(Provider, frozen=True):
             both = enclave + provision
             devices["qe"] = [Device("qe-1", Grant(both))]
             devices["registration"] = [Device("registration-1", Grant(both, filesystems=(_EFIVARS,)))]
-
-        if problem := host.device_problem(ENCLAVE_FILE) or host.device_problem(PROVISION_FILE):
-            expected = host.exists(ENCLAVE_FILE) or host.exists(PROVISION_FILE)
-            return Scan(
-                warnings=[f"SGX: {problem}"] if expected else [],
-                missing={f"{DOMAIN}/{kind}": problem for kind in devices if devices[kind]},
-            )
-
-        capacity, warnings = {}, []
-        epc, unknown = (self.epc_bytes, "") if self.epc_bytes else epc_size(host)
-        if unknown:
-            warnings.append(f"SGX: {unknown}")
-        elif self.epc_capacity:
-            devices["enclave"] = [Device("sgx-epc", Grant(enclave), capacities={"epc": epc})]
-        else:
-            capacity[EPC] = epc
-        resources = [
-            Resource(f"{DOMAIN}/{kind}", listed, replaces=(f"{DOMAIN}-{kind}.sock",))
-            for kind, listed in devices.items()
-            if listed
-        ]
-        return Scan(resources, NodeFacts(capacity, LABELS), warnings)
-
-    def checks(self, host: Host) -> Iterator[Finding]:
-        if problem := host.device_problem(ENCLAVE_FILE) or host.device_problem(PROVISION_FILE):
-            yield from _absence(host, problem)
-            return
-        yield from checks.check_dev_mount(host)
-        shown, unknown = epc_size(host)
-        if shown and (self.epc_bytes or 0) > shown:
-            cause = f"sgx.epcBytes is {self.epc_bytes}, but the kernel has only {shown} bytes of EPC"
-            yield Finding("warning", "SGX", cause, "Remove sgx.epcBytes, unless enclaves are meant to page.")
-        elif epc := self.epc_bytes or shown:
-            yield Finding("ok", "SGX", f"both device files exist, with {format_binary(epc)} of EPC")
-        else:
-            remedy = "The size is the sum of the ranges in `dmesg | grep 'EPC section'`."
-            yield Finding("warning", "SGX", unknown, remedy)
-
-    def host_traits(self, host: Host) -> Mapping[str, int]:
-        found = checks.has_aesmd(host) if host.is_device(ENCLAVE_FILE) else None
-        return {} if found is None else {checks.HAS_AESMD: int(found)}
-
-    @classmethod
-    def check_pod(cls, pod: Pod) -> Iterator[Finding]:
-        yield from checks.check_aesmd(pod)
-        asked = {name for limits in pod.limits.values() for name in limits}
-        for name in sorted(asked.intersection(EPC_IN_MIB).difference(*pod.nodes)):
-            remedy = "To keep the manifest, add that name to the chart's webhook.epcAliases."
-            yield Finding("warning", name, f"the webhook has not turned it into {EPC}", remedy)
+        return devices
 
     def _nodes(self, path: str) -> tuple[DeviceNode, ...]:
         legacy = DeviceNode(path, path.replace("sgx_", "sgx/"))
         return (DeviceNode(path), legacy) if self.legacy_paths else (DeviceNode(path),)
 
+    def checks(self, host: Host) -> Iterator[Finding]:
+        problem = hardware.files_problem(host)
+        if problem:
+            yield from hardware.explain_absence(host, problem)
+            return
+        yield from hardware.check_dev_mount(host)
+        measured, why_unknown = hardware.epc_size(host)
+        epc = self.epc_bytes or measured
+        if not epc:
+            remedy = "The size is the sum of the ranges in `dmesg | grep 'EPC section'`."
+            yield Finding("warning", "SGX", why_unknown, remedy)
+        elif measured and epc > measured:
+            cause = f"sgx.epcBytes is {epc}, but the kernel has only {measured} bytes of EPC"
+            yield Finding("warning", "SGX", cause, "Remove sgx.epcBytes, unless enclaves are meant to page.")
+        else:
+            yield Finding("ok", "SGX", f"both device files exist, with {format_binary(epc)} of EPC")
 
-def _absence(host: Host, problem: str) -> Iterator[Finding]:
-    if host.exists(ENCLAVE_FILE) or host.exists(PROVISION_FILE):
-        remedy = (
-            "Remove whatever stands in the device's place, and reboot: the kernel makes both files at boot."
-        )
-        yield Finding("failure", "SGX", problem, remedy)
-    elif old := next(filter(host.is_device, ("/dev/isgx", "/dev/sgx/enclave", "/dev/sgx")), None):
-        cause = f"{old} is from an out-of-tree driver, and {problem}"
-        yield Finding("warning", "SGX", cause, "Remove that driver, and boot Linux 5.11 or later.")
-        yield from checks.without_driver(host, problem)  # a newer kernel may not be enough
-    elif host.exists("/sys/class/misc/sgx_enclave"):
-        remedy = "Check that the agent sees the host's /dev. If the file was deleted there, reboot."
-        yield Finding("failure", "SGX", f"the driver is running, but {problem}", remedy)
-    else:
-        yield from checks.without_driver(host, problem)
+    def host_traits(self, host: Host) -> Mapping[str, int]:
+        has_aesmd = _has_aesmd(host) if host.is_device(ENCLAVE_FILE) else None
+        return {} if has_aesmd is None else {_AESMD_TRAIT: int(has_aesmd)}
+
+    @classmethod
+    def check_pod(cls, pod: Pod) -> Iterator[Finding]:
+        if _uses_the_nodes_aesmd(pod):
+            yield from _check_aesmd(pod)
+        asked = {name for limits in pod.limits.values() for name in limits}
+        offered = {name for resources in pod.nodes for name in resources}
+        for alias in sorted(asked.intersection(EPC_IN_MIB) - offered):
+            remedy = "To keep the manifest, add that name to the chart's webhook.epcAliases."
+            yield Finding("warning", alias, f"the webhook has not turned it into {EPC}", remedy)
 
 
 def _slots(kind: str, count: int, grant: Grant) -> list[Device]:
     return [Device(f"sgx-{kind}-{number}", grant) for number in range(count)]
+
+
+def _has_aesmd(host: Host) -> bool | None:
+    """None if the host does not show it."""
+    if host.exists(posixpath.dirname(_AESMD_SOCKET)):
+        status = host.stat(_AESMD_SOCKET)
+        return status is not None and stat.S_ISSOCK(status.st_mode)
+    # The chart's agent sees only processes, and an aesmd that runs may be some pod's sidecar.
+    programs = {host.read(f"/proc/{pid}/comm") for pid in host.listdir("/proc") if pid.isdigit()}
+    if "aesm_service" in programs or not host.exists("/proc/1/comm"):
+        return None
+    return False
+
+
+def _uses_the_nodes_aesmd(pod: Pod) -> bool:
+    if "aesmd" in pod.limits:  # It has a container of that name.
+        return False
+    volumes = pod.manifest["spec"].get("volumes") or ()
+    host_paths = [volume["hostPath"]["path"] for volume in volumes if volume.get("hostPath")]
+    under_run = {posixpath.normpath(path).removeprefix("/var") for path in host_paths}
+    return not under_run.isdisjoint({"/run/aesmd", "/run/aesmd/aesm.socket"})
+
+
+def _check_aesmd(pod: Pod) -> Iterator[Finding]:
+    lacking = sorted(node for node, traits in pod.traits.items() if traits.get(_AESMD_TRAIT) == 0)
+    if not lacking:
+        return
+    nodes = lacking[0] if len(lacking) == 1 else f"{lacking[0]} and {len(lacking) - 1} more"
+    cause = f"the pod gets its quotes from the node's aesmd, but there is no {_AESMD_SOCKET} on {nodes}"
+    remedy = "Run aesmd there, as a DaemonSet or a service, or give the pod an aesmd sidecar."
+    is_scheduled = pod.manifest["spec"].get("nodeName")
+    yield Finding("failure" if is_scheduled else "warning", "SGX", cause, remedy)

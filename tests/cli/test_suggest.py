@@ -170,7 +170,7 @@ def test_a_devices_own_strings_stay_text(host, product, serial):
 
 
 class Agents(Cluster):
-    async def get(self, path, **params):
+    async def get(self, path, headers=None, /, **params):
         if path.endswith("/suggestions"):
             return msgspec.to_builtins(Suggestions("devic.es", self.entries[path.split("/")[-3]]))
         return await super().get(path, **params)
@@ -183,8 +183,6 @@ def test_from_a_laptop_what_any_agent_of_the_node_serves_is_left_out():
     cluster.entries = {"agent-a:8080": [kvm, tun], "old:8080": [tun]}
     assert asyncio.run(ask_node(cluster, "", "")).entries == [tun]
     cluster.node("b")
-    assert asyncio.run(ask_node(cluster, "A", "")).entries == [tun]
-    with pytest.raises(HardpointError, match="no node's name"):
-        asyncio.run(ask_node(cluster, "a,b", ""))
-    with pytest.raises(HardpointError, match="--node-name: a, b"):
+    assert asyncio.run(ask_node(cluster, "a", "")).entries == [tun]
+    with pytest.raises(HardpointError, match="--node: a, b"):
         asyncio.run(ask_node(cluster, "", ""))

@@ -22,7 +22,7 @@ class Cluster(Client):
         self.objects, self.reports, self.forbidden = {"nodes": [], "pods": []}, {}, ()
         self.kinds = installed([])
 
-    async def get(self, path, **params):
+    async def get(self, path, headers=None, /, **params):
         if agent := re.search(r"/agent-(\w+):8080/proxy/report$", path):
             if "proxy" in self.forbidden:
                 raise ApiError(403, "forbidden")
@@ -31,7 +31,10 @@ class Cluster(Client):
             raise ApiError(403, "forbidden")
         *_, kind, last = map(unquote, path.split("/"))
         if "limit" in params:
-            return {"metadata": {}, "items": self.objects.get(last, [])}
+            items = self.objects.get(last, [])
+            if "/namespaces/" in path:
+                items = [item for item in items if item["metadata"].get("namespace") == kind]
+            return {"metadata": {}, "items": items}
         for each in self.objects.get(kind, ()):
             if each["metadata"]["name"] == last:
                 return each

@@ -145,7 +145,7 @@ def test_a_right_name_that_no_node_offers_is_traced_to_each_node(cluster):
     found = cluster.explain()
     assert "SELinux: on confined:" in found and "on plain: /dev/nitro_enclaves does not exist" in found
     assert "Raise its memory limit" in found
-    assert "node NODE aws-nitro-enclaves-k8s-dp=enabled" in cluster.explain(level="warning")
+    assert "node unlabelled aws-nitro-enclaves-k8s-dp=enabled" in cluster.explain(level="warning")
 
 
 USER = {"runAsUser": 1000, "runAsGroup": 1000}

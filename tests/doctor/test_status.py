@@ -130,7 +130,7 @@ def run(program, *words):
 
 def test_the_plugins_help_leaves_out_a_nodes_flags_which_still_work(host):
     shown = run("kubectl-hardpoint", "suggest", "--help").stdout
-    assert "--node-name" in shown and "--cdi-dir" not in shown and "in-cluster" not in shown
+    assert "--node " in shown and "--cdi-dir" not in shown and "in-cluster" not in shown
     assert run("kubectl-hardpoint", "suggest", "--host-root", str(host.root)).returncode == 0
 
 

@@ -91,6 +91,7 @@ async def _run_controllers(context: Context, client: "Client") -> None:
             tasks.create_task(NodeReconciler(mirror, options, inventory.snapshot, connection.sliced).run())
             tasks.create_task(follow_cordons(mirror, inventory))
             tasks.create_task(counts.run())
+            tasks.create_task(context.page_access.follow_node(mirror, options.listen))
             tasks.create_task(raise_events(Recorder(client, options.node_name), inventory))
             tasks.create_task(protect_api_server(client.host, inventory.protect))
             connection.client.set(client)

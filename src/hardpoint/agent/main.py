@@ -99,7 +99,7 @@ async def _serve(source: Source, config: Config, content: bytes) -> None:
         "/devices": Reporter(functools.partial(_devices, context)),
         "/suggestions": Reporter(functools.partial(_suggestions, context)),
     }
-    with http.serving(options.listen, functools.partial(_unready, context), pages):
+    with http.serving(options.listen, functools.partial(_unready, context), pages, context.page_access):
         attaching.restore(context)
         dra.restore(context)
         await inventory.start(config.providers)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _FILES, _NO_FILES = ":0", ":4"  # These are values of cobra's ShellCompDirective.
 _TIMEOUT_SECONDS = 5
-_FROM_CLUSTER = ("namespace", "node", "nodes", "node_name", "resources", "pod", "device")
+_FROM_CLUSTER = ("namespace", "node", "node_flag", "nodes", "node_name", "resources", "pod", "device")
 
 
 def main() -> None:
@@ -64,7 +64,9 @@ def _values(parameter: click.Parameter, ctx: click.Context, unfinished: str) -> 
             return _contexts(ctx.params.get("kubeconfig"))
         if parameter.name in _FROM_CLUSTER:
             given = {"command": ctx.info_name, **ctx.params}
-            lookup = _from_cluster(parameter.name, given, namespace, unfinished)
+            # After --node, the first argument of `cordon` is the device.
+            kind = "device" if parameter.name == "node" and given.get("node_flag") else parameter.name
+            lookup = _from_cluster(kind, given, namespace, unfinished)
             return asyncio.run(asyncio.wait_for(lookup, _TIMEOUT_SECONDS))
     except (HardpointError, OSError):
         return ()
@@ -93,7 +95,8 @@ async def _from_cluster(
                 return await names("/api/v1/namespaces")
             case "pod":
                 prefix, slash, _ = unfinished.rpartition("/")
-                pods = await names(pods_in(prefix or namespace or client.namespace))
+                named_namespace = "" if prefix in ("po", "pod", "pods") else prefix
+                pods = await names(pods_in(named_namespace or namespace or client.namespace))
                 return [prefix + slash + pod for pod in pods]
             case "resources":
                 resources = await _resources(client)
@@ -101,7 +104,8 @@ async def _from_cluster(
                     resources |= {resource.partition("/")[2] for resource in resources}
                 return resources
             case "device":
-                cordoner = Cordoner(client, given["node"].lower(), given.get("agent_port"), print, namespace)
+                node = given.get("node_flag") or given["node"]
+                cordoner = Cordoner(client, node.lower(), given.get("agent_port"), print, namespace)
                 if given["command"] == "uncordon":
                     return await cordoner.cordoned_names()
                 return await cordoner.device_names()

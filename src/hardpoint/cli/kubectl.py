@@ -10,17 +10,14 @@ NAME = "kubectl hardpoint"
 COMMANDS = ("status", "doctor", "suggest", "cordon", "uncordon")
 _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 # Of the agent's flags, the rest are for looking at the machine that the command runs on.
-_FOR_A_CLUSTER = {
-    "kubeconfig": "[default: as for kubectl]",
-    "node-name": "Only this node.",
-}
+_FOR_A_CLUSTER = {"kubeconfig": "[default: as for kubectl]"}
 _FOR_A_NODE = {*options.ALL, "bundle", "cluster"} - _FOR_A_CLUSTER.keys()
 
 
 def command_first(words: list[str]) -> list[str]:
     """kubectl's own flags may come before the command, and are that command's all the same."""
     at = 0
-    while at < len(words) and words[at].startswith(_KUBECTL_FLAGS):
+    while at < len(words) and words[at].startswith((*_KUBECTL_FLAGS, "-A", "--all-namespaces")):
         at += 2 if words[at] in _KUBECTL_FLAGS else 1
     if at >= len(words):
         return words

@@ -94,6 +94,11 @@ namespace_flag = click.option(
 )
 
 
+_all_namespaces_flag = click.option(
+    "-A", "--all-namespaces", is_flag=True, help="Look in every namespace, whatever -n or the context says."
+)
+
+
 def namespace() -> str:
     return str(click.get_current_context().meta.get(_NAMESPACE, ""))
 
@@ -110,6 +115,18 @@ def split_names(_: click.Context, __: click.Parameter, given: Sequence[str]) -> 
     return names
 
 
+def node_names(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> list[str]:
+    return [node_name(name) for name in split_names(ctx, parameter, given)]
+
+
+def node_name(typed: str) -> str:
+    """This takes node/NAME too, as `kubectl get nodes -o name` prints it."""
+    name = re.sub(r"^(no|nodes?)/", "", typed.strip().lower())
+    if not re.fullmatch(r"[-.a-z0-9]{1,253}", name):
+        raise click.BadParameter(f"{typed[:80]!r} is no node's name; give one from `kubectl get nodes`")
+    return name
+
+
 def output(*formats: str) -> Callable[[F], F]:
     """`-o`, whose default is the first format."""
     return click.option(
@@ -117,18 +134,21 @@ def output(*formats: str) -> Callable[[F], F]:
     )
 
 
-def scope_flags(command: F) -> F:
+def scope_flags(*more_formats: str) -> Callable[[F], F]:
     """The flags of `doctor`, `status` and `suggest`.
 
     They include all that decides what the agent serves, so that in its pod these commands see what it sees.
     """
-    add: Callable[[F], F] = combine(
-        output("text", "json"),
+    return combine(
+        output("text", "json", "yaml", *more_formats),
+        click.option(
+            "--node", "nodes", metavar="NODE", multiple=True, callback=node_names, help="Only this node."
+        ),
         click.option("--cluster", is_flag=True, help="Look at every node. [default: if this is no node]"),
         click.option("--context", metavar="NAME", help="Of the kubeconfig. Implies --cluster."),
         namespace_flag,
+        _all_namespaces_flag,
         flags("kubeconfig", "node-name", "config", "host-root", "plugin-directory", "kubelet-root"),
         flags("state-dir", "nri-socket", "cdi-dir", "api", "domain", "scan-timeout", "observe"),
         flags("startup-taint", "expect"),
     )
-    return add(command)

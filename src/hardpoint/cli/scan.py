@@ -13,7 +13,7 @@ from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint.agent.once import look_now
 from hardpoint.api.model import Device
 from hardpoint.cli import options
-from hardpoint.cli.terminal import print_json, print_line, print_table, print_warnings, text
+from hardpoint.cli.terminal import print_document, print_line, print_table, print_warnings, text
 from hardpoint.config import Config, Source
 from hardpoint.inventory import Offer, Snapshot
 from hardpoint.linux.host import Host
@@ -24,7 +24,7 @@ _TEMPLATE = "k8s.io/cluster-autoscaler/node-template"
 
 
 @click.command("scan")
-@options.output("text", "json", "karpenter", "cluster-autoscaler")
+@options.output("text", "json", "yaml", "karpenter", "cluster-autoscaler")
 @click.option("--instance-type", metavar="TYPE", help="For -o karpenter. [default: this node's, from DMI]")
 @options.flags(
     "config",
@@ -44,8 +44,8 @@ def command(output: str, instance_type: str | None, **flags: Any) -> None:
     logs.configure("warning", config.options.log_format)
     snapshot = look_now(config).snapshot.value
     warnings = [*config.warnings, *snapshot.warnings]
-    if output == "json":
-        print_json(_as_json(snapshot, warnings))
+    if output in ("json", "yaml"):
+        print_document(_as_json(snapshot, warnings), output)
         return
     if output == "karpenter":
         print(_node_overlay(snapshot, config, instance_type), end="")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,13 +29,19 @@ class Scope:
         agent_flags = dict(flags)
         self._context = agent_flags.pop("context")
         wants_cluster = agent_flags.pop("cluster") or self._context
+        self.nodes: list[str] = agent_flags.pop("nodes")
+        self.all_namespaces: bool = agent_flags.pop("all_namespaces")
         self.config = Source.from_flags(installed, agent_flags).load()
         self.options = self.config.options
         logs.configure("warning", self.options.log_format)
-        self.namespace = options.namespace()
+        self.agents_namespace = options.namespace()
+        self.namespace = "" if self.all_namespaces else self.agents_namespace
         self.progress: Progress = no_progress
-        self.on_node = not wants_cluster and _is_a_node(self.options)
         self.node_name = self.options.node_name or socket.gethostname().lower()
+        wants_other_nodes = any(node != self.node_name for node in self.nodes)
+        self.on_node = not wants_cluster and not wants_other_nodes and _is_a_node(self.options)
+        if not self.nodes and self.options.node_name:
+            self.nodes = [self.options.node_name]
 
     def connect(self) -> Client:
         try:
@@ -46,15 +52,14 @@ class Scope:
             unseen = f"{self.options.plugin_directory} is absent, or needs root"
             raise ConfigError(f"{error}. Nor is this seen to be a node: {unseen}") from error
 
-    async def read_fleet(self, client: Client, nodes: Collection[str] = ()) -> Fleet:
-        """These nodes, or the one of --node-name, or all of them, with their agents' reports."""
-        if not nodes and self.options.node_name:
-            nodes = [self.options.node_name]
+    async def read_fleet(self, client: Client) -> Fleet:
+        """The nodes that were named, or all of them, with their agents' reports."""
+        nodes = set(self.nodes)
         only_node = min(nodes) if len(nodes) == 1 else ""
-        fleet = await read_fleet(client, self.config.kinds, only_node, self.namespace, self.progress)
+        fleet = await read_fleet(client, self.config.kinds, only_node, self.agents_namespace, self.progress)
         if not fleet.nodes and fleet.gaps:
             raise HardpointError(f"{'; '.join(fleet.gaps)}: use a kubeconfig that can, or try `doctor --pod`")
-        unknown = set(nodes) - fleet.nodes.keys()
+        unknown = nodes - fleet.nodes.keys()
         if unknown:
             raise HardpointError(f"there is no Node {min(unknown)}; see `kubectl get nodes`")
         if nodes:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-import re
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint._util.logs import printable
 from hardpoint.cli import options
-from hardpoint.cli.terminal import print_json
+from hardpoint.cli.terminal import print_document
 from hardpoint.config import Options
 from hardpoint.inventory.changes import abridged
 from hardpoint.suggest import Suggestion, Suggestions
@@ -24,19 +24,26 @@ _LONGEST_COMMENT = 200
 
 
 @click.command("suggest")
-@options.scope_flags
+@options.scope_flags("values")
 def command(output: str, **flags: Any) -> None:
     """Print a config for the hardware that is there and not served.
 
-    Looks at this node or, from a machine that is no node, asks the agent on --node-name.
+    Looks at this node or, from a machine that is no node, asks the agent on --node.
+    `-o values` prints it as values for the chart.
     """
     from hardpoint.cli.scope import Scope
 
     found = asyncio.run(_gather(Scope(flags)))
-    if output == "json":
-        print_json(found)
+    if output in ("json", "yaml"):
+        print_document(found, output)
+        return
+    config = as_config(found, found.domain == Options().domain)
+    if output == "values":
+        click.echo("# Helm replaces a list, so add the entries that the release has already.\nconfig:")
+        click.echo(textwrap.indent(config, "  "))
     else:
-        click.echo(as_config(found, found.domain == Options().domain))
+        click.echo("# This is an agent's config. For the chart's values, run this with `-o values`.")
+        click.echo(config)
 
 
 async def _gather(scope: "Scope") -> Suggestions:
@@ -46,21 +53,29 @@ async def _gather(scope: "Scope") -> Suggestions:
     if scope.on_node:
         inventory = await look(scope.config)
         return find(inventory.snapshot.value.offers, scope.options)
+    if len(scope.nodes) > 1:
+        raise ConfigError("suggest looks at one node; give --node once")
+    node = options.node_name(scope.nodes[0]) if scope.nodes else ""
     async with scope.connect() as client:
-        return await ask_node(client, scope.options.node_name, scope.namespace)
+        return await ask_node(client, node, scope.agents_namespace)
 
 
 async def ask_node(client: "Client", node: str, namespace: str) -> Suggestions:
     """Each agent knows only what it serves itself, so an entry must come from all of them."""
-    from hardpoint.cli.cluster.agents import NoAnswerError, endpoints_on
+    from hardpoint.cli.cluster.agents import NoAnswerError, running_agents
+    from hardpoint.cli.cluster.fleet import list_if_allowed
 
-    node = node.strip().lower() or await _only_node(client)
-    if not re.fullmatch(r"[-.a-z0-9]{1,253}", node):
-        raise ConfigError(f"{node[:80]!r} is no node's name; give one from `kubectl get nodes`")
-    endpoints = await endpoints_on(client, node, namespace)
-    if not endpoints:
+    by_name = f"metadata.name={node}" if node else ""
+    nodes = await list_if_allowed(client, "/api/v1/nodes", [], fieldSelector=by_name) or []
+    names = [found["metadata"]["name"] for found in nodes]
+    if not node and len(names) != 1:
+        raise ConfigError(f"say which node with --node: {abridged(names) or 'your role sees none'}")
+    node = node or names[0]
+    agents = await running_agents(client, node, namespace)
+    if not agents:
         raise HardpointError(f"no agent runs on {node}; see `kubectl get nodes` and `hardpoint doctor`")
     try:
+        endpoints = [agent.endpoint(nodes[0] if nodes else None) for agent in agents]
         answers = [await endpoint.ask(client, "suggestions", Suggestions) for endpoint in endpoints]
     except NoAnswerError as error:
         raise HardpointError(f"cannot ask the agent on {node}: {error}") from error
@@ -68,21 +83,12 @@ async def ask_node(client: "Client", node: str, namespace: str) -> Suggestions:
     return replace(answers[0], entries=[entry for entry in answers[0].entries if entry.what in unserved])
 
 
-async def _only_node(client: "Client") -> str:
-    names = [node["metadata"]["name"] for node in await client.list_all("/api/v1/nodes")]
-    if len(names) != 1:
-        raise ConfigError(f"say which node with --node-name: {abridged(names) or 'there is none'}")
-    return str(names[0])
-
-
 def as_config(found: Suggestions, domain_is_default: bool) -> str:
     """Values are quoted as JSON, and a comment is one printable line, so a device's strings stay text."""
     if not found.entries:
         lines = ["# Nothing was found that is not served already.", "devices: []"]
     else:
-        lines = [
-            "# Add those that you want to your `devices`. In the chart's values, that is under `config`."
-        ]
+        lines = ["# Keep the entries that you want."]
         if not domain_is_default:
             lines.append(f"domain: {json.dumps(found.domain)}")
         lines.append("devices:")

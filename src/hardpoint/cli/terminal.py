@@ -1,11 +1,14 @@
 """Results on stdout, for people and for programs."""
 
 import contextlib
+import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import click
 import msgspec
+import yaml
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
 from rich.text import Text
@@ -71,5 +74,12 @@ def progress_bars() -> Iterator[Callable[[str, int | None], None]]:
         yield advance
 
 
-def print_json(document: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(document)).decode())
+def print_document(document: object, output: str) -> None:
+    """As JSON or YAML. Both are ASCII, so that a device's own strings cannot act on a terminal."""
+    if output == "yaml":
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        plain = msgspec.json.decode(msgspec.json.encode(document))
+        print(yaml.dump(plain, Dumper=dumper, sort_keys=False), end="")
+        return
+    formatted = msgspec.json.format(msgspec.json.encode(document)).decode()
+    print(re.sub(r"[^\n -~]", lambda found: json.dumps(found[0])[1:-1], formatted))

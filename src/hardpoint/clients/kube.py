@@ -97,8 +97,8 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._http.aclose()
 
-    async def get(self, path: str, **params: str) -> Object:
-        return await self._send("GET", path, params=params)
+    async def get(self, path: str, headers: Mapping[str, str] | None = None, /, **params: str) -> Object:
+        return await self._send("GET", path, params=params, headers=headers)
 
     async def find(self, path: str) -> Object | None:
         """Like `get`, with None for an object that does not exist."""
@@ -211,6 +211,7 @@ class Client:
         body: object = None,
         content_type: str = "application/json",
         params: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Object:
         content = None if body is None else msgspec.json.encode(body)
         with _as_api_errors():
@@ -219,7 +220,7 @@ class Client:
                 path,
                 params=params,
                 content=content,
-                headers={"Content-Type": content_type},
+                headers={"Content-Type": content_type, **(headers or {})},
                 extensions=self._extensions,
             )
             if not response.is_success:

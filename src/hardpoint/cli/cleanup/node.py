@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from hardpoint._util.errors import HardpointError
+from hardpoint.agent.page_access import KEY_ANNOTATION
 from hardpoint.api.model import NodeFacts
 from hardpoint.clients.kube import ApiError, Client, Object, url
 from hardpoint.controllers.node.facts import PUBLISHED, plan, published_keys, served_resources
@@ -36,9 +37,10 @@ async def withdraw_facts(client: Client, name: str, dry_run: bool) -> list[str]:
             ]
 
 
-async def withdraw_cordons(client: Client, name: str, dry_run: bool) -> list[str]:
+async def withdraw_annotations(client: Client, name: str, dry_run: bool) -> list[str]:
+    """Removes the cordons and the page key, which are not in the agent's list."""
     annotations = (await fetch(client, name))["metadata"].get("annotations") or {}
-    keys = sorted(key for key in annotations if key.startswith(PREFIX))
+    keys = sorted(key for key in annotations if key.startswith(PREFIX) or key == KEY_ANNOTATION)
     if keys and not dry_run:
         await _try_patch(client, name, {"metadata": {"annotations": dict.fromkeys(keys)}})
     return keys

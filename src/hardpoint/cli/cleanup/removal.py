@@ -162,7 +162,7 @@ class Cleanup:
             self._did("delete", "deleted", f"ResourceSlice {path.rpartition('/')[2]}")
         for key in await node.withdraw_facts(client, name, self._dry_run):
             self._did("remove", "removed", f"{key} from the Node")
-        for key in await node.withdraw_cordons(client, name, self._dry_run):
+        for key in await node.withdraw_annotations(client, name, self._dry_run):
             self._did("remove", "removed", f"annotation {key} from the Node")
 
     def _did(self, verb: str, past: str, what: str) -> None:

@@ -12,7 +12,16 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from hardpoint._util.errors import HardpointError
-from hardpoint.cli.cluster.objects import Object, affinity_terms, containers, labels_of, name_of, namespace_of
+from hardpoint.agent.page_access import KEY_ANNOTATION, KEY_HEADER, REFUSAL
+from hardpoint.cli.cluster.objects import (
+    Object,
+    affinity_terms,
+    annotations_of,
+    containers,
+    labels_of,
+    name_of,
+    namespace_of,
+)
 from hardpoint.clients.kube import ApiError, Client, url
 
 Page = TypeVar("Page")
@@ -33,15 +42,21 @@ class Endpoint(NamedTuple):
     """Where the API server's proxy leads to an agent's pages."""
 
     path: str
+    keys: tuple[str, ...]  # The agent takes one of these, as agent/page_access.py explains.
 
     async def ask(self, client: Client, page: str, kind: type[Page]) -> Page:
         try:
-            return msgspec.convert(await client.get(f"{self.path}/{page}"), kind)
+            answer = await client.get(f"{self.path}/{page}", {KEY_HEADER: " ".join(self.keys).strip()})
+            return msgspec.convert(answer, kind)
         except msgspec.ValidationError as error:
             raise NoAnswerError("the agent is of a release that this one does not understand") from error
         except ApiError as error:
+            if REFUSAL in str(error):
+                why = f"the agent wants the key in its Node's annotation {KEY_ANNOTATION}"
+                raise NoAnswerError(f"{why}, which your role must read and the agent write") from error
             if error.status == 403:
-                raise NoAnswerError("your role cannot get pods/proxy") from error
+                proxied = "pods" if "/pods/" in self.path else "nodes"
+                raise NoAnswerError(f"your role cannot get {proxied}/proxy") from error
             if error.status == 404 and page != "report":
                 raise NoAnswerError("it is cleaning up") from error
             raise NoAnswerError(str(error)) from error
@@ -52,20 +67,27 @@ class AgentPod(NamedTuple):
     program: str  # This is the program of `compat`, or empty for the chart's agent.
     port: int | None
 
-    def endpoint(self) -> Endpoint:
+    def endpoint(self, node: Object | None) -> Endpoint:
         if self.port is None:
             advice = "add --listen=:8080, or any free port, to its arguments"
             raise NoAnswerError(f"`compat {self.program}` opens no port: {advice}")
         path = url("/api/v1/namespaces/{}/pods/{}", namespace_of(self.pod), name_of(self.pod))
-        return Endpoint(f"{path}:{self.port}/proxy")
+        # A static pod has one UID on its node, and another in the API server.
+        uid = annotations_of(self.pod).get("kubernetes.io/config.mirror") or self.pod["metadata"]["uid"]
+        return Endpoint(f"{path}:{self.port}/proxy", (page_key(node), uid))
+
+
+def page_key(node: Object | None) -> str:
+    key = annotations_of(node or {}).get(KEY_ANNOTATION, "")
+    return key if key.isascii() and key.isprintable() else ""
 
 
 def pods_in(namespace: str) -> str:
     return url("/api/v1/namespaces/{}/pods", namespace)
 
 
-async def endpoints_on(client: Client, node: str, namespace: str = "") -> list[Endpoint]:
-    """Those of a node's running agents. A role that cannot list all pods looks in `namespace`."""
+async def running_agents(client: Client, node: str, namespace: str = "") -> list[AgentPod]:
+    """A role that cannot list all pods looks in `namespace`."""
     running = f"spec.nodeName={node},status.phase=Running"
     try:
         pods = await client.list_all("/api/v1/pods", fieldSelector=running)
@@ -75,8 +97,8 @@ async def endpoints_on(client: Client, node: str, namespace: str = "") -> list[E
         pods = await client.list_all(pods_in(namespace), fieldSelector=running)
     agents = agents_by_node(pods).get(node, [])
     listening = [agent for agent in agents if agent.port]
-    # If none listens, the first one's error says how to make it.
-    return [agent.endpoint() for agent in listening or agents]
+    # If none listens, asking the first gives an error that says how to make it.
+    return listening or agents
 
 
 def agent_in(pod: Object) -> AgentPod | None:

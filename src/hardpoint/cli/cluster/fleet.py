@@ -32,7 +32,7 @@ from hardpoint.inventory import cordons
 
 DRA = "/apis/resource.k8s.io/v1"
 
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _REPORTS_AT_ONCE = 32
 _REPORT_SECONDS = 10
 _GIVE_UP_SECONDS = 50  # Once no agent has answered for this long, the rest are not asked.
@@ -49,6 +49,7 @@ def no_progress(what: str, total: int | None) -> None:
 
 @dataclass
 class Fleet:
+    only_node: str = ""  # If this is set, nothing of other nodes was read.
     nodes: dict[str, Object] = field(default_factory=dict)
     pods: list[Object] | None = None  # Only unfinished agents, and pods with devices or huge pages.
     daemon_sets: list[Object] = field(default_factory=list)
@@ -102,13 +103,13 @@ async def list_if_allowed(
 
 
 async def warning_events(client: Client, namespace: str, selector: str) -> list[Object]:
-    """A namespace's warnings that match a field selector, the newest first."""
-    path = url("/api/v1/namespaces/{}/events", namespace)
+    """The warnings that match a field selector, the newest first. An empty namespace means all."""
+    path = url("/api/v1/namespaces/{}/events", namespace) if namespace else "/api/v1/events"
     events = await list_if_allowed(client, path, [], fieldSelector=f"type=Warning,{selector}")
-    return sorted(events or (), key=_last_seen, reverse=True)
+    return sorted(events or (), key=last_seen, reverse=True)
 
 
-def _last_seen(event: Object) -> str:
+def last_seen(event: Object) -> str:
     return event.get("lastTimestamp") or event.get("eventTime") or ""
 
 
@@ -120,7 +121,7 @@ async def read_fleet(
     progress: Progress = no_progress,
 ) -> Fleet:
     """Reads every node, or this one. A role that cannot see all pods looks for agents in `namespace`."""
-    fleet = Fleet(declarations=declarations(kinds))
+    fleet = Fleet(node_name, declarations=declarations(kinds))
     on_node = f",spec.nodeName={node_name}" if node_name else ""
 
     async def read(path: str, what: str, wanted: Filter = bool, **params: str) -> list[Object] | None:
@@ -137,7 +138,7 @@ async def read_fleet(
         raise HardpointError(f"there is no Node {node_name}; see `kubectl get nodes`")
     fleet.nodes = {name_of(node): node for node in nodes or ()}
     fleet.pods, daemon_sets, slices, fleet.claims = await asyncio.gather(
-        read("/api/v1/pods", "pods", _is_relevant, fieldSelector=_UNFINISHED + on_node),
+        read("/api/v1/pods", "pods", _is_relevant, fieldSelector=UNFINISHED + on_node),
         list_if_allowed(client, "/apis/apps/v1/daemonsets", [], runs_agents),
         read(f"{DRA}/resourceslices", "slices", fieldSelector=f"spec.driver={DRA_DRIVER}{on_node}"),
         read(f"{DRA}/resourceclaims", "claims"),
@@ -148,7 +149,7 @@ async def read_fleet(
     if fleet.pods is not None:
         fleet.agents = agents_by_node(fleet.pods)
     elif namespace:
-        pods = await list_if_allowed(client, pods_in(namespace), [], fieldSelector=_UNFINISHED + on_node)
+        pods = await list_if_allowed(client, pods_in(namespace), [], fieldSelector=UNFINISHED + on_node)
         fleet.agents = agents_by_node(pods or ()) or None
     await _read_agent_events(client, fleet)
     return fleet
@@ -169,7 +170,7 @@ async def _read_agent_events(client: Client, fleet: Fleet) -> None:
     pods = [agent.pod for agents in (fleet.agents or {}).values() for agent in agents]
     starting = [pod for pod in pods if phase(pod) == "Pending"]
     fleet.failed_mounts = await _last_warnings(client, starting, "FailedMount")
-    fleet.refused_pods = await _last_warnings(client, filter(_lacks_pods, fleet.daemon_sets), "FailedCreate")
+    fleet.refused_pods = await _last_warnings(client, filter(lacks_pods, fleet.daemon_sets), "FailedCreate")
 
 
 async def _last_warnings(client: Client, subjects: Iterable[Object], reason: str) -> dict[str, str]:
@@ -181,7 +182,7 @@ async def _last_warnings(client: Client, subjects: Iterable[Object], reason: str
     return messages
 
 
-def _lacks_pods(daemon_set: Object) -> bool:
+def lacks_pods(daemon_set: Object) -> bool:
     status = daemon_set.get("status") or {}
     desired = status.get("desiredNumberScheduled", 0)
     # The controller writes no status until it has made its first pods.
@@ -195,11 +196,11 @@ async def fetch_reports(
     turns = asyncio.Semaphore(_REPORTS_AT_ONCE)
     last_answer = time.monotonic()
 
-    async def ask(agent: AgentPod) -> Report | str:
+    async def ask(agent: AgentPod, node: str) -> Report | str:
         """Gives the report, or the reason why there is none."""
         nonlocal last_answer
         try:
-            endpoint = agent.endpoint()
+            endpoint = agent.endpoint(fleet.nodes.get(node))
             async with turns, asyncio.timeout(_REPORT_SECONDS):
                 if time.monotonic() - last_answer > _GIVE_UP_SECONDS:
                     return _UNREACHED
@@ -213,7 +214,7 @@ async def fetch_reports(
 
     async def ask_node(node: str) -> None:
         running = [agent for agent in fleet.agents_on(node) if phase(agent.pod) == "Running"]
-        answers = await asyncio.gather(*map(ask, running))
+        answers = await asyncio.gather(*(ask(agent, node) for agent in running))
         _record_answers(fleet, node, zip(running, answers, strict=True))
         progress("agents", len(nodes))
 

@@ -58,6 +58,18 @@ def containers(pod: Object) -> list[Object]:
     return [*(pod["spec"].get("initContainers") or ()), *pod["spec"]["containers"]]
 
 
+def holding_containers(pod: Object, resource: str) -> list[Object]:
+    """An init container that is no sidecar passes its devices on, so it holds only if no other asks."""
+    asking = [container for container in containers(pod) if resource in limits(container)]
+    passing = [
+        container["name"]
+        for container in pod["spec"].get("initContainers") or ()
+        if container.get("restartPolicy") != "Always"
+    ]
+    lasting = [container for container in asking if container["name"] not in passing]
+    return lasting or asking[-1:]
+
+
 def limits(container: Object) -> dict[str, int]:
     asked = amounts(dig(container, "resources", "limits"))
     return {name: number for name, number in asked.items() if number}
@@ -94,6 +106,18 @@ def is_ready(item: Object) -> bool:
 
 def phase(pod: Object) -> str:
     return dig(pod, "status", "phase") or ""
+
+
+def was_refused(pod: Object) -> bool:
+    """Whether the kubelet failed this pod at admission."""
+    reason = dig(pod, "status", "reason") or ""
+    return phase(pod) == "Failed" and (reason == "UnexpectedAdmissionError" or reason.startswith("OutOf"))
+
+
+def controller_of(pod: Object) -> Object:
+    """The reference to the pod's controller, or an empty one."""
+    owners = pod["metadata"].get("ownerReferences") or ()
+    return next((owner for owner in owners if owner.get("controller")), {})
 
 
 def container_statuses(pod: Object) -> list[Object]:

@@ -20,8 +20,8 @@ from hardpoint.cli.cluster.objects import (
     allocated,
     amounts,
     attribute,
-    containers,
     dig,
+    holding_containers,
     is_extended,
     limits,
     name_of,
@@ -256,11 +256,9 @@ class _NodeCounter:
         # After a change of API, pods keep what they got through the other one.
         holders = [holder for holder in reported if holder.claim]
         for pod in pods:
-            for container in containers(pod):
-                count = limits(container).get(name)
+            for container in holding_containers(pod, name):
                 who = _Who(namespace_of(pod), name_of(pod), container["name"])
-                if count:
-                    holders.append(_holder(who, count, ids.get(who, []), name, self._report))
+                holders.append(_holder(who, limits(container)[name], ids.get(who, []), name, self._report))
         return sorted(holders)
 
     def by_claims(

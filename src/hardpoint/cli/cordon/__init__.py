@@ -36,7 +36,8 @@ class _Text(click.ParamType[str]):
 
 _shared_flags = options.combine(
     click.argument("node", type=_Text(1, _MAX_NAME)),
-    click.argument("device", type=_Text(1, _MAX_NAME)),
+    click.argument("device", type=_Text(1, _MAX_NAME), required=False, metavar="DEVICE"),
+    click.option("--node", "node_flag", metavar="NODE", help="In place of the argument NODE."),
     options.flags("kubeconfig"),
     click.option("--context", metavar="NAME", help="Of the kubeconfig."),
     options.namespace_flag,
@@ -52,27 +53,29 @@ _shared_flags = options.combine(
 @click.command("cordon")
 @_shared_flags
 @click.option("--reason", metavar="TEXT", type=_Text(0, MAX_REASON), help="For `status` to show.")
-def command(device: str, reason: str | None, **flags: Any) -> None:
+def command(reason: str | None, **flags: Any) -> None:
     """Keep new pods off one device. Its holder keeps it.
 
     DEVICE is an ID, a host path, a PCI address or an interface name.
     """
-    asyncio.run(_run(lambda cordoner: cordoner.cordon(device, reason), **flags))
+    asyncio.run(_run(lambda cordoner, device: cordoner.cordon(device, reason), **flags))
 
 
 @click.command("uncordon")
 @_shared_flags
-def uncordon(device: str, **flags: Any) -> None:
+def uncordon(**flags: Any) -> None:
     """Put a cordoned device back into service.
 
     DEVICE is a name that it has now, or the one that it was cordoned by.
     """
-    asyncio.run(_run(lambda cordoner: cordoner.uncordon(device), **flags))
+    asyncio.run(_run(lambda cordoner, device: cordoner.uncordon(device), **flags))
 
 
 async def _run(
-    action: Callable[["Cordoner"], Awaitable[None]],
+    action: Callable[["Cordoner", str], Awaitable[None]],
     node: str,
+    device: str | None,
+    node_flag: str | None,
     kubeconfig: str | None,
     context: str | None,
     agent_port: int | None,
@@ -80,8 +83,14 @@ async def _run(
     from hardpoint.cli.cordon.cordoner import Cordoner
     from hardpoint.clients.kube import Client
 
+    if node_flag and device is None:
+        node, device = node_flag, node
+    elif node_flag or device is None:
+        raise click.UsageError("write NODE DEVICE, or --node NODE DEVICE")
+    node = options.node_name(node)
+
     def say(line: str) -> None:
         click.echo(printable(line))
 
     async with Client.connect(kubeconfig, context) as client:
-        await action(Cordoner(client, node.lower(), agent_port, say, options.namespace()))
+        await action(Cordoner(client, node, agent_port, say, options.namespace()), device)

@@ -8,16 +8,20 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from hardpoint._util.errors import HardpointError
-from hardpoint.cli.cluster.agents import Endpoint, NoAnswerError, endpoints_on
-from hardpoint.cli.cluster.objects import annotations_of
+from hardpoint.agent.report import Report
+from hardpoint.api.conditions import Kind
+from hardpoint.api.model import DRA_DRIVER
+from hardpoint.cli.cluster.agents import Endpoint, NoAnswerError, Page, page_key, running_agents
+from hardpoint.cli.cluster.fleet import DRA, list_if_allowed
+from hardpoint.cli.cluster.objects import Object, amounts, annotations_of, dig, sliced_devices
 from hardpoint.cli.cordon.names import cordons_named, hardware_named
-from hardpoint.clients.kube import Client, url
+from hardpoint.clients.kube import ApiError, Client, url
 from hardpoint.inventory.changes import abridged
 from hardpoint.inventory.cordons import Cordon, Parsed, parse
 from hardpoint.inventory.locating import Listing, Unit
 from hardpoint.inventory.names import short_id
 
-_TIMEOUT_SECONDS = 15
+_TIMEOUT_SECONDS = 25  # If the agent cannot patch the Node, the kubelet does so within 10 s.
 _POLL_SECONDS = 0.3
 
 
@@ -35,7 +39,8 @@ class Cordoner:
         self._say = say
         self._path = url("/api/v1/nodes/{}", node)
         self._namespace = namespace
-        self._endpoints = [Endpoint(f"{self._path}:{agent_port}/proxy")] if agent_port else []
+        self._agent_port = agent_port
+        self._affected: set[str] = set()  # The resources that have had a cordoned device.
 
     async def cordoned_names(self) -> set[str]:
         return {cordon.device for cordon in (await self._read_cordons()).cordons.values()}
@@ -50,7 +55,7 @@ class Cordoner:
         if reason is None and cordon.key in existing:
             cordon = existing[cordon.key]
         await self._annotate({cordon.key: msgspec.json.encode(cordon).decode()})
-        units = await self._wait_for_agent(lambda in_force: cordon.key in in_force)
+        units = await self._wait_until_in_effect(lambda in_force: cordon.key in in_force)
 
         self._say(f"cordoned {cordon} on {self._node}")
         covered: dict[str, list[str]] = defaultdict(list)
@@ -76,48 +81,105 @@ class Cordoner:
             return
         await self._annotate(dict.fromkeys(keys))
         if not why_no_units:
-            await self._wait_for_agent(lambda in_force: in_force.isdisjoint(keys))
+            self._affected.update(unit.resource for unit in units if unit.cordons)
+            await self._wait_until_in_effect(lambda in_force: in_force.isdisjoint(keys))
         for key in keys:
             self._say(f"uncordoned {parsed.cordons.get(key, key)} on {self._node}")
 
-    async def _read_cordons(self) -> Parsed:
+    async def _read_node(self) -> Object:
         node = await self._client.find(self._path)
         if node is None:
             raise HardpointError(f"there is no Node {self._node}; see `kubectl get nodes`")
-        return parse(annotations_of(node))
+        return node
+
+    async def _read_cordons(self) -> Parsed:
+        return parse(annotations_of(await self._read_node()))
 
     async def _annotate(self, changes: Mapping[str, str | None]) -> None:
         await self._client.patch(self._path, {"metadata": {"annotations": changes}})
 
-    async def _read_units(self) -> list[Unit]:
-        """The devices of each of the node's agents that answers."""
+    async def _endpoints(self) -> list[Endpoint]:
+        node = await self._read_node()
+        if self._agent_port:
+            return [Endpoint(f"{self._path}:{self._agent_port}/proxy", (page_key(node),))]
+        agents = await running_agents(self._client, self._node, self._namespace)
+        return [agent.endpoint(node) for agent in agents]
+
+    async def _ask_agents(self, page: str, kind: type[Page]) -> list[Page]:
+        """Gives the page of each of the node's agents that answers."""
         why = "no pod of it runs there; if it runs outside a pod, give --agent-port"
+        endpoints = []
         try:
-            self._endpoints = self._endpoints or await endpoints_on(self._client, self._node, self._namespace)
-        except HardpointError as error:
+            endpoints = await self._endpoints()
+        except (ApiError, NoAnswerError) as error:
             why = str(error)
-        listings = []
-        for endpoint in self._endpoints:
+        answers = []
+        for endpoint in endpoints:
             try:
-                listings.append(await endpoint.ask(self._client, "devices", Listing))
+                answers.append(await endpoint.ask(self._client, page, kind))
             except NoAnswerError as error:
                 why = str(error)
-        if not listings:
+        if not answers:
             raise HardpointError(f"cannot ask the agent on {self._node} for its devices: {why}")
-        return [unit for listing in listings for unit in listing.units]
+        return answers
 
-    async def _wait_for_agent(self, has_followed: Callable[[set[str]], bool]) -> list[Unit]:
-        """`has_followed` is given the keys of the cordons that cover a device."""
+    async def _read_units(self) -> list[Unit]:
+        return [unit for listing in await self._ask_agents("devices", Listing) for unit in listing.units]
+
+    async def _wait_until_in_effect(self, has_followed: Callable[[set[str]], bool]) -> list[Unit]:
+        """Waits for the agent and the scheduler. `has_followed` gets the keys of the cordons in force."""
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         why = ""
         while time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 units = await self._read_units()
+                if not has_followed({key for unit in units for key in unit.cordons}):
+                    why = "its agent has not followed yet: it may only observe, or not see its Node"
+                    continue
+                lagging = await self._lagging_resources(units)
             except HardpointError as error:
-                why = str(error)
+                why = f"its agent has not followed yet: {error}"
                 continue
-            if has_followed({key for unit in units for key in unit.cordons}):
+            if not lagging:
                 return units
-            why = "it may only observe, or not see its Node; read its log"
-        raise HardpointError(f"the Node {self._node} is changed, but its agent has not followed yet: {why}")
+            why = f"the scheduler does not see that in {abridged(lagging)} yet; run `hardpoint doctor`"
+        raise HardpointError(f"the Node {self._node} is changed, but {why}")
+
+    async def _lagging_resources(self, units: list[Unit]) -> list[str]:
+        """The resources whose count on the Node, or in its slices, is not yet what the cordons leave."""
+        cordoned: dict[str, set[str]] = defaultdict(set)
+        for unit in units:
+            if unit.cordons:
+                cordoned[unit.resource].update(unit.ids)
+        self._affected.update(cordoned)
+        reports = await self._ask_agents("report", Report)
+        allocatable = amounts(dig(await self._read_node(), "status", "allocatable"))
+        lagging = []
+        for report in reports:
+            for name in sorted(self._affected & report.resources.keys()):
+                is_dra = report.resources[name].api == "dra"
+                shown = await self._count_in_slices(name) if is_dra else allocatable.get(name)
+                if not _agrees(shown, name, cordoned[name], report):
+                    lagging.append(name)
+        return lagging
+
+    async def _count_in_slices(self, resource: str) -> int | None:
+        ours = f"spec.driver={DRA_DRIVER},spec.nodeName={self._node}"
+        slices = await list_if_allowed(self._client, f"{DRA}/resourceslices", [], fieldSelector=ours)
+        if slices is None:
+            return None
+        return sum(not device.get("taints") for device in sliced_devices(slices).get(resource, ()))
+
+
+def _agrees(shown: int | None, resource: str, cordoned: set[str], report: Report) -> bool:
+    """`shown` is what the scheduler counts, or None if there is no such count to wait for."""
+    served = report.resources[resource]
+    if shown is None or served.left_to:
+        return True
+    reported = {id for replicas in served.replicas if replicas.kind is Kind.CORDONED for id in replicas.ids}
+    if reported != cordoned:
+        return False  # The report is from before the change.
+    # A held device may stay allocatable, since the scheduler subtracts its holder.
+    held = {hold.id for hold in report.holds if hold.resource == resource}
+    return len(served.healthy) <= shown <= len(served.healthy | held)

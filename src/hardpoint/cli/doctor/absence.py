@@ -7,7 +7,7 @@ from hardpoint.cli.cluster.fleet import Fleet
 from hardpoint.cli.cluster.objects import dig, is_extended, is_huge_pages
 from hardpoint.cli.cluster.usage import ClusterUsage, offered
 from hardpoint.cli.doctor.agent_pods import check_agent_pods, check_installed
-from hardpoint.cli.doctor.findings import READ_AGENT_LOG, across_nodes, closest, failure, faults
+from hardpoint.cli.doctor.findings import NODE, READ_AGENT_LOG, across_nodes, closest, failure, faults
 from hardpoint.cli.doctor.node import (
     agent_faults,
     huge_page_sources,
@@ -99,7 +99,7 @@ def _explain_unserved(name: str, fleet: Fleet) -> Iterator[Finding]:
         )
     yield from check_installed(fleet)
     yield failure(name, "no node offers it", remedy)
-    yield from across_nodes(by_node)
+    yield from across_nodes(by_node, fleet)
 
 
 def _why_node_lacks(name: str, node: str, fleet: Fleet) -> list[Finding]:
@@ -113,7 +113,7 @@ def _why_node_lacks(name: str, node: str, fleet: Fleet) -> list[Finding]:
     hardware = declared.memory_of if declared and declared.memory_of else name
     why = report.missing.get(hardware)
     if why:
-        remedy = "If it has that hardware, `hardpoint doctor --node-name NODE` checks the driver."
+        remedy = f"If it has that hardware, `hardpoint doctor --node {NODE}` checks the driver."
         return [failure(name, why, unmounted_remedy(why) or remedy)]
     sections = {key.lower() for key, section in fleet.declarations.items() if declared in section.resources}
     return [fault for fault in faults(report.findings) if fault.subject.lower() in sections]

@@ -10,6 +10,7 @@ from hardpoint.cli.cluster.agents import AGENTS
 from hardpoint.cli.cluster.fleet import Fleet
 from hardpoint.cli.cluster.objects import (
     Object,
+    amounts,
     condition,
     container_statuses,
     containers,
@@ -22,7 +23,9 @@ from hardpoint.cli.cluster.objects import (
     namespace_of,
     untolerated,
 )
-from hardpoint.cli.doctor.findings import failure, warning
+from hardpoint.cli.doctor.findings import IN_AGENT, NODE, failure, warning
+from hardpoint.controllers.node.facts import served_resources
+from hardpoint.inventory.changes import abridged
 
 _UNDER_ROOT = re.compile(r"(/\S*)/(pod-resources|plugins_registry) is not a directory")
 _ROOT_REMEDY = (
@@ -78,9 +81,8 @@ def _check_silent_pods(fleet: Fleet, node: str, pods: list[Object]) -> Iterator[
             yield _explain_unready(fleet, pod)
     ready = list(filter(is_ready, pods))
     if ready and node in fleet.silent:
-        command = f"kubectl -n {namespace_of(ready[0])} exec AGENT-POD -- hardpoint doctor"
         cause = f"the host is not checked: {fleet.silent[node]}"
-        yield warning("agent", cause, f"Run `{command}` with that node's agent.")
+        yield warning("agent", cause, f"Run `{IN_AGENT}hardpoint doctor`.")
 
 
 def _explain_unready(fleet: Fleet, pod: Object) -> Finding:
@@ -135,6 +137,11 @@ def _explain_no_pod(fleet: Fleet, node: Object) -> Finding:
         _Distance.NO_DAEMON_SET, "no pod has its labels", "Install the chart for every node."
     )
     nearest = min(obstacles, default=no_daemon_set)
+    allocatable = amounts(dig(node, "status", "allocatable"))
+    abandoned = sorted(name for name in served_resources(node) if not allocatable.get(name))
+    if abandoned:
+        cause = f"no agent runs, so nothing serves {abridged(abandoned)}: {nearest.cause}"
+        return failure("agent", cause, nearest.remedy)
     level = failure if nearest.distance is _Distance.COVERS else warning
     return level("agent", f"no agent runs: {nearest.cause}", nearest.remedy)
 
@@ -144,7 +151,7 @@ def _obstacle(daemon_set: Object, node: Object, fleet: Fleet) -> _Obstacle:
     subject = f"DaemonSet {full_name(daemon_set)}"
     labels = missing_labels(spec, node)
     if labels:
-        remedy = f"If it has such hardware, run `kubectl label --overwrite node NODE {' '.join(labels)}`."
+        remedy = f"If it has such hardware, run `kubectl label --overwrite node {NODE} {' '.join(labels)}`."
         return _Obstacle(_Distance.LABELS, f"{subject} selects nodes with {', '.join(labels)}", remedy)
     if not fits_affinity(spec, node):
         cause = f"the affinity of {subject} leaves it out"
@@ -154,7 +161,11 @@ def _obstacle(daemon_set: Object, node: Object, fleet: Fleet) -> _Obstacle:
     taints = [key for key in taints if not key.startswith("node.kubernetes.io/")]
     if taints:
         cause = f"{subject} does not tolerate {', '.join(taints)}"
-        return _Obstacle(_Distance.TAINTS, cause, "Add a toleration.")
+        return _Obstacle(
+            _Distance.TAINTS,
+            cause,
+            f"Add `{{key: {taints[0]}, operator: Exists}}` to its pool's tolerations.",
+        )
     refusal = fleet.refused_pods.get(daemon_set["metadata"].get("uid", ""))
     if refusal:
         lacks_quota = "insufficient quota to match" in refusal

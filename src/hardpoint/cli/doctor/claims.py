@@ -121,7 +121,14 @@ def _add_unallocated_request(claims: Claims, subject: str, request: Object, clas
         name = option["deviceClassName"]
         if name not in classes:
             near = closest(name, classes)
-            remedy = f"Write {near}." if near else "Create it, or install the chart with dra.enabled=true."
+            has_ours = any(DRA_DRIVER in _selectors({}, other) for other in classes.values())
+            remedy = "Create it, or install the chart with dra.enabled=true."
+            if near:
+                remedy = f"Write {near}."
+            elif has_ours:
+                remedy = (
+                    "See `kubectl get deviceclasses`. The chart makes one for each entry with `api: dra`."
+                )
             claims.findings.append(failure(subject, f"there is no DeviceClass {name}", remedy))
             continue
         selectors = _selectors(option, classes[name])

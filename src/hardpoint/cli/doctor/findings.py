@@ -3,6 +3,7 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -10,9 +11,17 @@ from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.objects import Object, name_of, namespace_of
 from hardpoint.inventory.changes import abridged
 
+if TYPE_CHECKING:
+    from hardpoint.cli.cluster.fleet import Fleet
+
 _ORDER = ("ok", "warning", "failure")  # The worst comes last, next to the prompt.
 
-READ_AGENT_LOG = "Read the agent's log, which says why."
+# A remedy has these until `with_names` replaces them, so that a fault of many nodes is still one finding.
+NODE = "<node>"
+IN_AGENT = "<in the agent's pod>"
+AGENT_LOG = "<the agent's log>"
+
+READ_AGENT_LOG = f"Read {AGENT_LOG}, which says why."
 
 
 def ok(subject: str, cause: str) -> Finding:
@@ -32,24 +41,39 @@ def faults(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.level != "ok"]
 
 
-def has_failure(findings: Iterable[Finding]) -> bool:
-    return any(finding.level == "failure" for finding in findings)
+def failures(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.level == "failure"]
 
 
 def ordered(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(dict.fromkeys(findings), key=lambda finding: _ORDER.index(finding.level))
 
 
-def across_nodes(by_node: Mapping[str, Iterable[Finding]]) -> list[Finding]:
-    """One finding for all the nodes that have it."""
+def with_names(finding: Finding, node: str, agent: Object | None = None) -> Finding:
+    """Puts the names of a node and of its agent's pod in the remedy."""
+    names = {NODE: node, IN_AGENT: "", AGENT_LOG: "the agent's log"}
+    if agent:
+        kubectl = f"kubectl -n {namespace_of(agent)}"
+        names[IN_AGENT] = f"{kubectl} exec {name_of(agent)} -- "
+        names[AGENT_LOG] = f"the agent's log (`{kubectl} logs {name_of(agent)}`)"
+    remedy = finding.remedy
+    for placeholder, name in names.items():
+        remedy = remedy.replace(placeholder, name)
+    return replace(finding, remedy=remedy)
+
+
+def across_nodes(by_node: Mapping[str, Iterable[Finding]], fleet: "Fleet | None" = None) -> list[Finding]:
+    """One finding for all the nodes that have it. Its remedy is written for the first of them."""
     nodes_with = defaultdict(list)
     for node, findings in sorted(by_node.items()):
         for finding in dict.fromkeys(findings):
             nodes_with[finding].append(node)
-    return [
-        replace(finding, cause=f"on {abridged(nodes)}: {finding.cause}")
-        for finding, nodes in nodes_with.items()
-    ]
+    merged = []
+    for finding, nodes in nodes_with.items():
+        agents = fleet.agents_on(nodes[0]) if fleet else []
+        named = with_names(finding, nodes[0], agents[0].pod if agents else None)
+        merged.append(replace(named, cause=f"on {abridged(nodes)}: {finding.cause}"))
+    return merged
 
 
 def access_gaps(gaps: list[str]) -> list[Finding]:

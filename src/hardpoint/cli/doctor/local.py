@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import httpx2
 import msgspec
+from msgspec.structs import replace
 
 from hardpoint._util.errors import HardpointError
 from hardpoint._util.gosyntax import split_address
@@ -36,10 +37,13 @@ _START_AGENT = (
 async def ask_agent(listen: str) -> Report:
     """The running agent knows what no look at the host shows. Raises HardpointError."""
     host, port = split_address(listen)
-    if host in ("", "0.0.0.0", "::"):
-        host = "localhost"
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     try:
-        async with httpx2.AsyncClient(trust_env=False, timeout=_REPORT_SECONDS) as client:
+        # The agent wants no key from root over loopback, whichever of the node's addresses it listens on.
+        transport = httpx2.AsyncHTTPTransport(local_address="::1" if ":" in host else "127.0.0.1")
+        async with httpx2.AsyncClient(
+            transport=transport, trust_env=False, timeout=_REPORT_SECONDS
+        ) as client:
             answer = await client.get(httpx2.URL(scheme="http", host=host, port=port, path="/report"))
         return msgspec.json.decode(answer.raise_for_status().content, type=Report)
     except (httpx2.HTTPError, httpx2.InvalidURL, msgspec.DecodeError) as error:
@@ -73,15 +77,20 @@ class _Registrations:
 
     def check(self) -> Iterator[Finding]:
         working = []
+        unserved = []
         for name, served in self._report.resources.items():
             if served.left_to:
                 yield left_to_plugin(name, served.left_to)
             elif served.healthy:
                 fault = self._check_driver(name) if served.api == "dra" else self._check_plugin(name)
-                if fault:
-                    yield fault
-                else:
+                if fault is None:
                     working.append(name)
+                elif fault.remedy.startswith(_START_AGENT):
+                    unserved.append(fault)
+                else:
+                    yield fault
+        if unserved:  # They have one cause, which is that no agent runs.
+            yield replace(unserved[0], subject=", ".join(fault.subject for fault in unserved))
         unknown = self._allocatable.keys() - self._report.resources.keys() - self._report.missing.keys()
         for name in sorted(filter(self._plugin_answers, unknown)):
             cause = "not checked: an agent serves it with settings that this command lacks"

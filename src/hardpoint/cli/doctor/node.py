@@ -1,6 +1,7 @@
 """What is wrong on one node, from its report and its Node object. Nothing here does I/O."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -10,11 +11,22 @@ from hardpoint.api.declaration import Declaration
 from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.objects import Object, amounts, condition, dig, is_ready, labels_of, sliced_devices
 from hardpoint.cli.cluster.usage import Holder, Problem, Usage, on_node
-from hardpoint.cli.doctor.findings import READ_AGENT_LOG, failure, faults, lower_first, ok, warning
+from hardpoint.cli.doctor.findings import (
+    AGENT_LOG,
+    IN_AGENT,
+    NODE,
+    READ_AGENT_LOG,
+    failure,
+    faults,
+    lower_first,
+    ok,
+    warning,
+)
 from hardpoint.cli.doctor.runtime import check_access, check_cdi, kubelet_is_unreachable
 from hardpoint.controllers.node.facts import refused_keys
 from hardpoint.inventory import cordons
 from hardpoint.inventory.changes import abridged
+from hardpoint.inventory.names import short_id
 from hardpoint.linux.quantity import format_binary
 
 STALE_REMEDY = (
@@ -23,9 +35,7 @@ STALE_REMEDY = (
 OBSERVING = warning("registration", "the agent only observes, and serves nothing", "Turn --observe off.")
 
 _DEVICE_REMEDY = "Put that right on the node, where `dmesg` may say more. The agent notices by itself."
-_UNCORDON_REMEDY = "Run `hardpoint uncordon NODE DEVICE` when it is fit for use, or gone for good."
 _PROBLEM_REMEDIES = {
-    Kind.CORDONED: _UNCORDON_REMEDY,
     Kind.WITHHELD: "They come back as the pods that hold them end.",
     Kind.WITHDRAWN: "Nothing is broken. A pod that has one keeps it, and the ID goes once no pod has it.",
 }
@@ -62,7 +72,7 @@ def _explain_warnings(report: Report) -> Iterator[Finding]:
         if any((cause or text) in fault.cause for fault in faults(report.findings)):
             continue  # A provider's own check has said it, with a better remedy.
         if text.startswith(cordons.WARNING):
-            yield warning(subject, cause, f"{_UNCORDON_REMEDY} DEVICE may be the annotation's name.")
+            yield warning(subject, cause, _uncordon_remedy(_cordon_named_in(text)))
         elif re.match(r"the \S+ scan ", text):
             yield failure("scan", text, "Check that the host's /dev, /sys and /proc can be read.")
         elif subject.endswith(" is not served"):
@@ -100,7 +110,18 @@ def explain_problem(usage: Usage, problem: Problem) -> tuple[str, str]:
     names = usage.names(problem.devices)
     if names not in problem.reason:
         cause += f" ({names})"
+    if problem.condition is Kind.CORDONED:
+        return cause, _uncordon_remedy(f"{usage.name}/{short_id(problem.devices[0])}")
     return cause, _PROBLEM_REMEDIES.get(problem.condition, _DEVICE_REMEDY)
+
+
+def _uncordon_remedy(device: str) -> str:
+    return f"Run `hardpoint uncordon {NODE} {shlex.quote(device)}` when it is fit for use, or gone for good."
+
+
+def _cordon_named_in(text: str) -> str:
+    key = re.search(rf"{re.escape(cordons.PREFIX)}[-\w]+", text)
+    return key[0] if key else "DEVICE"
 
 
 def why_stale(usage: Usage, holder: Holder) -> str:
@@ -164,8 +185,7 @@ def _check_node_object(report: Report, node: Object, slices: list[Object] | None
 
 def _check_node_state(report: Report, node: Object) -> Iterator[Finding]:
     if not is_ready(node):
-        cause = f"not ready: {condition(node, 'Ready').get('message', 'the kubelet has not reported')}"
-        yield failure("Node", cause, "Check the kubelet and the container runtime on the node.")
+        yield explain_unready_node(node)
     if any(taint["key"] == report.startup_taint for taint in dig(node, "spec", "taints") or ()):
         cause = f"the startup taint {report.startup_taint} still waits for {', '.join(report.expected)}"
         yield failure("Node", cause, f"Put right the other findings, or correct --expect. {READ_AGENT_LOG}")
@@ -173,6 +193,11 @@ def _check_node_state(report: Report, node: Object) -> Iterator[Finding]:
     if hanging and any(served.api == "dra" for served in report.resources.values()):
         cause = f"kubelet {hanging[0]} hangs once its connection to a DRA driver has been idle for 30 minutes"
         yield warning("Node", cause, "Upgrade to 1.34.2 or later.")
+
+
+def explain_unready_node(node: Object) -> Finding:
+    cause = f"not ready: {condition(node, 'Ready').get('message', 'the kubelet has not reported')}"
+    return failure("Node", cause, f"Check the kubelet and the container runtime on {NODE}.")
 
 
 def huge_page_sources(declarations: Mapping[str, Declaration]) -> str:
@@ -225,7 +250,7 @@ def _check_node_facts(report: Report, node: Object) -> Iterator[Finding]:
     refused = refused_keys(node)
     for kind, name in sorted(refused):
         cause = f"the API server refuses the agent's change to {name} in its {kind}"
-        retry = "The agent's log has the refusal, and it tries again within 5 minutes."
+        retry = f"The refusal is in {AGENT_LOG}, and it tries again within 5 minutes."
         level = failure if kind == "capacity" else warning
         yield level("Node", cause, f"{_REFUSAL_REMEDIES[kind]} {retry}")
     remedy = "The agent needs NODE_NAME and the right to patch nodes/status; its log names a refusal."
@@ -245,7 +270,7 @@ def _check_node_facts(report: Report, node: Object) -> Iterator[Finding]:
 def not_allocatable(usage: Usage) -> Finding:
     """All that the Node object alone can tell."""
     cause = f"{usage.unhealthy} of {usage.total} are not allocatable: unhealthy, or the agent is down"
-    return failure(usage.name, cause, "Run `hardpoint doctor` on the node, or in its agent's pod.")
+    return failure(usage.name, cause, f"Run `{IN_AGENT}hardpoint doctor` on {NODE}.")
 
 
 def check_config(report: Report) -> Iterator[Finding]:

@@ -10,15 +10,28 @@ from hardpoint.cli.cluster.fleet import DRA, Fleet, list_if_allowed
 from hardpoint.cli.cluster.objects import (
     Object,
     annotations_of,
-    asks_for_devices,
-    condition,
-    full_name,
-    namespace_of,
+    is_ready,
 )
 from hardpoint.cli.cluster.usage import Usage, in_cluster, offered
 from hardpoint.cli.doctor import agent_pods, local
-from hardpoint.cli.doctor.findings import access_gaps, across_nodes, failure, ok, warning
-from hardpoint.cli.doctor.node import check_agent, check_config, check_node, not_allocatable
+from hardpoint.cli.doctor.findings import (
+    access_gaps,
+    across_nodes,
+    failure,
+    failures,
+    ok,
+    warning,
+    with_names,
+)
+from hardpoint.cli.doctor.node import (
+    check_agent,
+    check_config,
+    check_node,
+    explain_unready_node,
+    not_allocatable,
+)
+from hardpoint.cli.doctor.policy import check_policy
+from hardpoint.cli.doctor.workloads import check_workloads
 from hardpoint.cli.scope import Scope, report_here
 from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import ApiError, url
@@ -43,7 +56,8 @@ async def check_everything(scope: Scope, listen: str) -> list[Finding]:
             if agent_report.cleanup:
                 return [agent_pods.cleanup_warning(agent_report.cleanup)]
             findings += check_config(agent_report)
-    return findings + await _check_this_node(scope)
+    findings += await _check_this_node(scope)
+    return [with_names(finding, scope.node_name) for finding in findings]
 
 
 async def _check_this_node(scope: Scope) -> list[Finding]:
@@ -79,20 +93,28 @@ async def _check_cluster(scope: Scope) -> list[Finding]:
         fleet = await scope.read_fleet(client)
         usage = in_cluster(fleet)
         findings = list(agent_pods.check_installed(fleet))
-        findings += across_nodes({node: check_fleet_node(node, fleet, usage[node]) for node in fleet.nodes})
+        findings += across_nodes(
+            {node: check_fleet_node(node, fleet, usage[node]) for node in fleet.nodes}, fleet
+        )
         if EPC in offered(usage):
             findings.append(await check_webhook(client, client.namespace))
-    findings += _check_pending(fleet, scope.namespace)
+        findings += await check_policy(client, fleet)
+        findings += await check_workloads(client, fleet, scope.namespace)
     return findings + access_gaps(fleet.gaps)
 
 
 def check_fleet_node(node: str, fleet: Fleet, resources: Mapping[str, Usage]) -> Iterator[Finding]:
-    yield from agent_pods.check_agent_pods(fleet, node)
+    report = fleet.reports.get(node)
+    if report is None and fleet.agents_on(node) and not is_ready(fleet.nodes[node]):
+        yield explain_unready_node(fleet.nodes[node])  # All else follows from that.
+        return
+    agent_findings = list(agent_pods.check_agent_pods(fleet, node))
+    yield from agent_findings
     if agent_pods.runs_cleanup(fleet, node):
         return
-    report = fleet.reports.get(node)
     if report is None:
-        yield from _check_without_report(fleet.nodes[node], resources)
+        if not failures(agent_findings):  # While the agent is down, nothing is allocatable.
+            yield from _check_without_report(fleet.nodes[node], resources)
         return
     slices_unread = any("resourceslices" in gap for gap in fleet.gaps)
     yield from check_node(report, fleet.nodes[node], None if slices_unread else fleet.slices_by_node[node])
@@ -114,16 +136,3 @@ def _check_without_report(node: Object, resources: Mapping[str, Usage]) -> Itera
             yield warning(name, cause, not_allocatable(usage).remedy)
         else:
             yield not_allocatable(usage)
-
-
-def _check_pending(fleet: Fleet, namespace: str) -> Iterator[Finding]:
-    waiting = [
-        full_name(pod)
-        for pod in fleet.pods or ()
-        if namespace in ("", namespace_of(pod))
-        and condition(pod, "PodScheduled").get("reason") == "Unschedulable"
-        and asks_for_devices(pod)
-    ]
-    if waiting:
-        cause = f"asking for devices and Pending: {abridged(waiting)}"
-        yield warning("pods", cause, f"Run `hardpoint doctor --pod {waiting[0]}`.")

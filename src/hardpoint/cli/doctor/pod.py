@@ -7,9 +7,11 @@ from hardpoint.api.model import EMPTY, Finding, dra_device_name
 from hardpoint.api.provider import Provider
 from hardpoint.cli.cluster.agents import pods_in
 from hardpoint.cli.cluster.fleet import (
+    UNFINISHED,
     Fleet,
     Progress,
     fetch_reports,
+    last_seen,
     list_if_allowed,
     no_progress,
     read_fleet,
@@ -24,12 +26,14 @@ from hardpoint.cli.cluster.objects import (
     full_name,
     is_extended,
     name_of,
+    namespace_of,
     phase,
     requested,
     selects,
+    was_refused,
 )
 from hardpoint.cli.cluster.usage import ClusterUsage, Holder, Usage, in_cluster, on_node
-from hardpoint.cli.doctor import workload
+from hardpoint.cli.doctor import containers
 from hardpoint.cli.doctor.absence import misnamed
 from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from hardpoint.cli.doctor.claims import Claims, read_claims
@@ -39,6 +43,7 @@ from hardpoint.cli.doctor.findings import (
     closest,
     describe_command,
     failure,
+    failures,
     faults,
     ok,
     warning,
@@ -46,32 +51,16 @@ from hardpoint.cli.doctor.findings import (
 from hardpoint.cli.doctor.node import STALE_REMEDY, agent_faults, why_stale
 from hardpoint.cli.doctor.runtime import check_access, check_cdi
 from hardpoint.cli.doctor.scheduling import explain_unscheduled
-from hardpoint.cli.scope import Scope, report_here
-from hardpoint.clients.credentials import NoClusterError
-from hardpoint.clients.kube import ApiError, Client, url
+from hardpoint.cli.doctor.workloads import cannot_create
+from hardpoint.clients.kube import Client, url
 from hardpoint.inventory.changes import abridged
 from hardpoint.inventory.names import is_hash
 from hardpoint.webhook import diagnosis
 
 _STARTING = ("ContainerCreating", "PodInitializing")
+_FAULT_EVENTS = ("DeviceLost", "DeviceUnhealthy", "DeviceStale", "DeviceUnattached")
 
-
-async def check_pod(scope: Scope, namespace: str, name: str) -> list[Finding]:
-    """On a node that cannot read the pod, this tells what the kubelet has given it."""
-    namespace = namespace or scope.namespace
-    local_reports = {scope.node_name: lambda: report_here(scope.config)} if scope.on_node else {}
-    try:
-        async with scope.connect() as client:
-            namespace = namespace or client.namespace
-            return await explain_pod(
-                client, scope.config.kinds, namespace, name, local_reports, scope.progress
-            )
-    except (ApiError, NoClusterError) as error:
-        if not scope.on_node:
-            raise
-        forbidden = isinstance(error, ApiError) and error.status == 403
-        why = "this role cannot read pods" if forbidden else str(error)
-        return _explain_from_node(await report_here(scope.config), namespace or "default", name, why)
+LocalReports = Mapping[str, Callable[[], Awaitable[Report]]]  # By the node's name.
 
 
 async def explain_pod(
@@ -79,7 +68,7 @@ async def explain_pod(
     kinds: Mapping[str, type[Provider]],
     namespace: str,
     name: str,
-    local_reports: Mapping[str, Callable[[], Awaitable[Report]]] = EMPTY,
+    local_reports: LocalReports = EMPTY,
     progress: Progress = no_progress,
 ) -> list[Finding]:
     """`local_reports` has the node that this runs on, for when its agent is no pod. Raises ApiError."""
@@ -104,15 +93,25 @@ async def explain_pod(
         events = await warning_events(client, namespace, f"involvedObject.uid={pod['metadata']['uid']}")
         findings += _ScheduledPod(pod, claims, events, fleet, usage).check()
     else:
-        findings += explain_unscheduled(pod, claims, fleet, usage)
+        neighbours = await _neighbours(client, fleet, namespace)
+        findings += explain_unscheduled(pod, claims, fleet, usage, neighbours)
         reports = {at: report for at, report in reports.items() if selects(pod["spec"], fleet.nodes[at])}
-    summary = workload.summarise_for_providers(pod, claims, reports, usage)
+    summary = containers.summarise_for_providers(pod, claims, reports, usage)
     findings += diagnosis.check_pod(summary)
-    findings += workload.ask_providers(summary, kinds)
-    findings += across_nodes({at: workload.check_modes(pod, report) for at, report in reports.items()})
+    findings += containers.ask_providers(summary, kinds)
+    findings += across_nodes(
+        {at: containers.check_modes(pod, report) for at, report in reports.items()}, fleet
+    )
     if diagnosis.unmutated(summary):
         findings.append(await diagnosis.check_webhook(client, namespace))
     return findings + access_gaps(fleet.gaps)
+
+
+async def _neighbours(client: Client, fleet: Fleet, namespace: str) -> list[Object]:
+    """A tenant cannot list all pods, but can list these."""
+    if fleet.pods is not None:
+        return [pod for pod in fleet.pods if namespace_of(pod) == namespace]
+    return await list_if_allowed(client, pods_in(namespace), [], fieldSelector=UNFINISHED) or []
 
 
 async def _explain_absent_pod(client: Client, namespace: str, name: str) -> list[Finding]:
@@ -127,10 +126,7 @@ async def _explain_absent_pod(client: Client, namespace: str, name: str) -> list
         if not (owner["name"].startswith(name) or name.startswith(owner["name"])):
             continue
         message = event.get("message", "")
-        remedy = "Put that right: the controller tries again by itself."
-        findings.append(
-            failure(f"{owner['kind']} {owner['name']}", f"could not create a pod: {message}", remedy)
-        )
+        findings.append(cannot_create(owner["kind"], owner["name"], message))
         if diagnosis.NAME in message:
             findings.append(await diagnosis.check_webhook(client, namespace))
         break
@@ -160,23 +156,56 @@ class _ScheduledPod:
             return
         stuck = list(self._check_containers())
         yield from stuck
-        yield from across_nodes({self._node: self._node_faults(is_stuck=bool(stuck))})
+        node_faults = self._node_faults(is_stuck=bool(stuck))
+        yield from across_nodes({self._node: node_faults}, self._fleet)
+        holdings = list(self._check_devices())
+        if self._report:
+            yield from holdings
+            return
+        # Without the agent's word, nothing here shows that a device works.
+        found = [*faults(holdings), *self._check_fault_events(), *self._check_kubelets_health()]
+        yield from found
+        if not failures([*stuck, *node_faults, *found]):
+            cause = f"is on {self._node}, but whether its devices work is not checked"
+            remedy = "Run this with the ClusterRole hardpoint-view, or ask someone who has it."
+            if not self._fleet.gaps and self._node not in self._fleet.silent:
+                remedy = f"Run `hardpoint doctor` on {self._node}."
+            yield warning(self._subject, cause, remedy)
+
+    def _check_devices(self) -> Iterator[Finding]:
         for name, number in requested(self._pod).items():
             if is_extended(name):
                 yield from self._check_limit(name, number)
         for name, usage in self._resources.items():
             if is_extended(name) and (usage.api == "dra" or name in self._allocatable):
                 yield from _check_holdings(usage, full_name(self._pod), self._node)
-        if self._report is None and self._node not in self._fleet.silent and self._fleet.agents is not None:
-            cause = f"device health and modes on {self._node} are not checked"
-            yield warning("agent", cause, "Run `hardpoint doctor` there.")
         yield from self._check_claimed_devices()
+
+    def _check_fault_events(self) -> Iterator[Finding]:
+        """No Event says that a fault is over, but a container that has started since then got its devices."""
+        starts = [dig(status, "state", "running", "startedAt") for status in container_statuses(self._pod)]
+        last_start = max(filter(None, starts), default="")
+        for event in self._events:
+            if event.get("reason") in _FAULT_EVENTS and last_seen(event) >= last_start:
+                cause = f"{event['reason']} at {last_seen(event)}: {event.get('message')}"
+                delete = f"kubectl -n {namespace_of(self._pod)} delete pod {name_of(self._pod)}"
+                yield failure(
+                    self._subject, cause, f"Once the device on {self._node} is back, run `{delete}`."
+                )
+                return
+
+    def _check_kubelets_health(self) -> Iterator[Finding]:
+        """The kubelet has this with the gate ResourceHealthStatus. Unlike an Event, it does not expire."""
+        for status in container_statuses(self._pod):
+            for resource in status.get("allocatedResourcesStatus") or ():
+                if any(device.get("health") == "Unhealthy" for device in resource.get("resources") or ()):
+                    cause = f"the kubelet calls a device of container {status['name']} unhealthy"
+                    yield failure(resource["name"], cause, f"Have the hardware on {self._node} checked.")
 
     def _explain_end(self) -> Finding:
         status = self._pod["status"]
-        reason = status.get("reason", "")
-        if reason == "UnexpectedAdmissionError" or reason.startswith("OutOf"):
-            cause = f"was refused by the kubelet on {self._node}: {status.get('message', reason)}"
+        if was_refused(self._pod):
+            cause = f"was refused by the kubelet on {self._node}: {status.get('message', status['reason'])}"
             remedy = (
                 "That is final: delete the pod. It befalls pods that come before the agent after a reboot, "
                 "or that set nodeName; a controller replaces them."
@@ -282,7 +311,7 @@ def _describe_holding(usage: Usage, holder: Holder) -> str:
     return names
 
 
-def _explain_from_node(report: Report, namespace: str, name: str, why: str) -> list[Finding]:
+def explain_from_node(report: Report, namespace: str, name: str, why: str) -> list[Finding]:
     pod_name = f"{namespace}/{name}"
     held: list[Finding] = []
     for usage in on_node(report).values():

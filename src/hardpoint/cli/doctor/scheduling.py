@@ -19,8 +19,9 @@ from hardpoint.cli.cluster.usage import ClusterUsage, Usage, offered
 from hardpoint.cli.doctor.absence import explain_absence, misnamed
 from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from hardpoint.cli.doctor.claims import Claims
-from hardpoint.cli.doctor.findings import across_nodes, describe_command, failure, has_failure, warning
+from hardpoint.cli.doctor.findings import across_nodes, describe_command, failure, failures, warning
 from hardpoint.cli.doctor.node import agent_faults, check_huge_pages, explain_problem, not_allocatable
+from hardpoint.cli.doctor.workloads import check_rolling_update
 from hardpoint.inventory.changes import abridged
 from hardpoint.webhook.pod import ENCLAVE, EPC
 
@@ -35,13 +36,19 @@ class Demand(NamedTuple):
     apis: frozenset[str]  # The APIs that can meet this way of asking.
 
 
-def explain_unscheduled(pod: Object, claims: Claims, fleet: Fleet, usage: ClusterUsage) -> list[Finding]:
+def explain_unscheduled(
+    pod: Object, claims: Claims, fleet: Fleet, usage: ClusterUsage, neighbours: list[Object]
+) -> list[Finding]:
+    """`neighbours` are the unfinished pods of its namespace."""
     demands = _demands(pod, claims)
+    stalled_update = list(check_rolling_update(pod, _rivals(pod, demands, fleet, usage, neighbours)))
+    if stalled_update:
+        return stalled_update
     if fleet.nodes:
         findings = list(_explain_no_fit(pod, demands, fleet, usage))
     else:  # Without the Nodes, only a vendor's own names can be judged.
         findings = list(filter(None, (misnamed(demand.resource, fleet, usage) for demand in demands)))
-    if has_failure([*findings, *claims.findings]):
+    if failures([*findings, *claims.findings]):
         return findings
 
     message = condition(pod, "PodScheduled").get("message") or "it has not looked at the pod yet"
@@ -53,6 +60,36 @@ def explain_unscheduled(pod: Object, claims: Claims, fleet: Fleet, usage: Cluste
     elif fleet.nodes and demands and not fleet.gaps:
         cause = f"a node has its devices free, so they are not the reason; {cause}"
     return [*findings, failure(f"pod {full_name(pod)}", f"is Pending: {cause}", remedy)]
+
+
+def _rivals(
+    pod: Object, demands: list[Demand], fleet: Fleet, usage: ClusterUsage, neighbours: list[Object]
+) -> list[Object]:
+    """The neighbours whose devices would let this pod run."""
+    if fleet.nodes and fleet.pods is not None:
+        if not failures(_explain_no_fit(pod, demands, fleet, usage)):
+            return []
+        names = {
+            name for node in fleet.nodes for name in _holders_in_the_way(pod, demands, node, fleet, usage)
+        }
+        return [other for other in neighbours if full_name(other) in names]
+    # A tenant has only the scheduler's word for what is short.
+    message = condition(pod, "PodScheduled").get("message", "")
+    short = {name for name in requested(pod) if is_extended(name) and f"Insufficient {name}" in message}
+    return [
+        other for other in neighbours if other["spec"].get("nodeName") and short & requested(other).keys()
+    ]
+
+
+def _holders_in_the_way(
+    pod: Object, demands: list[Demand], node: str, fleet: Fleet, usage: ClusterUsage
+) -> Iterator[str]:
+    if any(_check_placement(pod["spec"], node, fleet)):
+        return
+    for demand in demands:
+        supply = usage[node].get(demand.resource)
+        if supply and (supply.free or 0) < demand.number <= supply.total - supply.unhealthy:
+            yield from (holder.name for holder in supply.holders)
 
 
 def _demands(pod: Object, claims: Claims) -> list[Demand]:
@@ -90,7 +127,7 @@ def _explain_no_fit(
             return
     # The nodes that the pod selects tell its story. The others matter only if there is no such node.
     nearest = sorted(selected or obstacles, key=lambda node: (len(obstacles[node]), node))
-    yield from across_nodes({node: obstacles[node] for node in nearest[:_NODES_SHOWN]})
+    yield from across_nodes({node: obstacles[node] for node in nearest[:_NODES_SHOWN]}, fleet)
     if len(nearest) > _NODES_SHOWN:
         cause = f"{len(nearest) - _NODES_SHOWN} more have no room for it either"
         yield warning("nodes", cause, "See `hardpoint status`.")
@@ -117,8 +154,8 @@ def _taint_remedy(key: str, node: str, fleet: Fleet) -> str:
     if key.startswith("node.kubernetes.io/"):
         return f"The node is in trouble: see `kubectl describe node {node}`."
     if node in fleet.reports and key == fleet.reports[node].startup_taint:
-        return f"The agent removes it once the hardware is ready: see `hardpoint doctor --node-name {node}`."
-    return "Add a toleration to the pod."
+        return f"The agent removes it once the hardware is ready: see `hardpoint doctor --node {node}`."
+    return f"Add a toleration to the pod: `{{key: {key}, operator: Exists}}`."
 
 
 def _check_supply(demand: Demand, supply: Usage | None, node: str, fleet: Fleet) -> Iterator[Finding]:
@@ -180,4 +217,4 @@ def _explain_unhealthy(supply: Usage, node: str, fleet: Fleet) -> list[Finding]:
     # The kubelet also calls every device unhealthy while it has no plugin for them.
     report = fleet.reports.get(node)
     causes = agent_faults(report) if report else list(check_agent_pods(fleet, node))
-    return [*causes, not_allocatable(supply)]
+    return causes if failures(causes) else [*causes, not_allocatable(supply)]

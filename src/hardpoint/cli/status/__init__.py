@@ -9,7 +9,14 @@ import click
 
 from hardpoint.api.conditions import Kind
 from hardpoint.cli import options
-from hardpoint.cli.terminal import print_json, print_line, print_table, print_warnings, progress_bars, text
+from hardpoint.cli.terminal import (
+    print_document,
+    print_line,
+    print_table,
+    print_warnings,
+    progress_bars,
+    text,
+)
 from hardpoint.inventory.names import short_id, unnamed
 
 if TYPE_CHECKING:
@@ -19,9 +26,6 @@ if TYPE_CHECKING:
 
 @click.command("status")
 @click.option(
-    "--node", "nodes", metavar="NAME", multiple=True, callback=options.split_names, help="Only these nodes."
-)
-@click.option(
     "--resource",
     "resources",
     metavar="NAME",
@@ -30,8 +34,8 @@ if TYPE_CHECKING:
     help="Only these resources, with or without their domain.",
 )
 @click.option("--trouble", is_flag=True, help="Only devices that are not healthy, or whose holder is stale.")
-@options.scope_flags
-def command(nodes: list[str], resources: list[str], trouble: bool, output: str, **flags: Any) -> None:
+@options.scope_flags()
+def command(resources: list[str], trouble: bool, output: str, **flags: Any) -> None:
     """Show which pod holds which device, and what is free or unhealthy.
 
     Shows this node or, from a machine that is no node, every node. --node and --resource can be repeated.
@@ -41,17 +45,18 @@ def command(nodes: list[str], resources: list[str], trouble: bool, output: str, 
 
     scope = Scope(flags)
     with progress_bars() as scope.progress:
-        whole = asyncio.run(gather(scope, {node.lower() for node in nodes}))
+        whole = asyncio.run(gather(scope))
     status = narrow(whole, resources, scope.namespace, trouble)
-    if output == "json":
-        print_json(status)
+    if output != "text":
+        print_document(status, output)
         return
     if any(node.resources for node in status.nodes):
         _print_tables(status)
     else:
         in_trouble = " in trouble" if trouble else ""
         held = f" held in the namespace {scope.namespace}" if scope.namespace else ""
-        print_line(f"No devices{in_trouble}{held}.")
+        unsure = " are known, but see the warnings" if trouble and status.warnings else ""
+        print_line(f"No devices{in_trouble}{held}{unsure}.")
     print_warnings(status.warnings)
 
 

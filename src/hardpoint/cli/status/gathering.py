@@ -10,7 +10,8 @@ from hardpoint.api.conditions import Kind
 from hardpoint.cli.cluster.fleet import Fleet
 from hardpoint.cli.cluster.objects import is_extended
 from hardpoint.cli.cluster.usage import Usage, in_cluster, on_node
-from hardpoint.cli.doctor.findings import across_nodes, closest, faults, warning
+from hardpoint.cli.doctor.agent_pods import check_agent_pods
+from hardpoint.cli.doctor.findings import across_nodes, closest, failures, faults, warning, with_names
 from hardpoint.cli.doctor.local import check_registration
 from hardpoint.cli.doctor.runtime import check_access
 from hardpoint.cli.scope import Scope, report_here
@@ -27,12 +28,12 @@ class Status(Struct):
     warnings: list[str]
 
 
-async def gather(scope: Scope, nodes: Collection[str]) -> Status:
-    """The status of these nodes, or of all that can be seen from here."""
-    if scope.on_node and set(nodes) <= {scope.node_name}:
+async def gather(scope: Scope) -> Status:
+    """The status of the nodes that were named, or of all that can be seen from here."""
+    if scope.on_node:
         return await _of_this_node(scope)
     async with scope.connect() as client:
-        return _of_fleet(await scope.read_fleet(client, nodes))
+        return status_of_fleet(await scope.read_fleet(client))
 
 
 async def _of_this_node(scope: Scope) -> Status:
@@ -43,19 +44,22 @@ async def _of_this_node(scope: Scope) -> Status:
         warnings += reasons or ["the kubelet does not say who holds devices"]
     # The counts are of this command's own scan, so it says where the kubelet has others.
     for fault in faults(await check_registration(report, scope.options)):
-        warnings.append(f"{fault.subject}: {fault.cause}. {fault.remedy}")
+        warnings.append(f"{fault.subject}: {fault.cause}. {with_names(fault, scope.node_name).remedy}")
     warnings += _cordon_warnings(report)
     return Status([NodeStatus(scope.node_name, list(on_node(report).values()))], warnings)
 
 
-def _of_fleet(fleet: Fleet) -> Status:
+def status_of_fleet(fleet: Fleet) -> Status:
     nodes = []
     for node, resources in in_cluster(fleet).items():
         nodes.append(
             NodeStatus(node, [usage for usage in resources.values() if _is_ours(usage, fleet, node)])
         )
-    silent = across_nodes({node: [warning("", why, "")] for node, why in fleet.silent.items()})
-    warnings = fleet.gaps + [f"no IDs or reasons {finding.cause}" for finding in silent]
+    down = {node: failures(check_agent_pods(fleet, node)) for node in fleet.nodes}
+    silent = {node: [warning("", why, "")] for node, why in fleet.silent.items() if not down[node]}
+    warnings = list(fleet.gaps)
+    warnings += [f"{finding.subject}: {finding.cause}" for finding in across_nodes(down)]
+    warnings += [f"no IDs or reasons {finding.cause}" for finding in across_nodes(silent)]
     for node, report in sorted(fleet.reports.items()):
         warnings += [f"{node}: {text}" for text in _cordon_warnings(report)]
     return Status(nodes, warnings)

@@ -107,7 +107,9 @@ async def test_it_refuses_until_it_is_safe_and_then_removes_only_its_own(
 async def test_a_resource_goes_whatever_an_earlier_config_called_it(host, kubelet, api, cleanup, start_agent):
     def kubelet_lists(capacity, allocatable):
         listed = node(api)
-        listed["status"]["capacity"][old], listed["status"]["allocatable"][old] = capacity, allocatable
+        # The agent has put its other resources there too.
+        for name in {old, *kubelet.devices} & {old, *listed["status"]["capacity"]}:
+            listed["status"]["capacity"][name], listed["status"]["allocatable"][name] = capacity, allocatable
         api.put(NODES, listed)
 
     old, before = "example.com/fuse", everything(kubelet, api)[1]

@@ -18,6 +18,7 @@ FIRST = (
     "test_chart",
     "shared",
     "test_faults",
+    "test_chart_operations",
     "test_doctor",
     "test_exclusivity",
     "test_recovery",

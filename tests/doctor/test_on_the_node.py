@@ -72,8 +72,8 @@ async def test_ports_through_dra_without_nri(host, tmp_path, doctor):
 async def test_all_is_well_only_once_an_agent_serves(host, kubelet, start_agent, doctor, run):
     assert await doctor() == {}  # a node with no hardware needs no agent
     simulate(host.root, "nitro", "sgx", "onload")
-    unserved = await doctor()
-    assert "not registered" in unserved[NITRO] and "not registered" in unserved["amd.com/onload"]
+    ((unserved, cause),) = (await doctor()).items()
+    assert NITRO in unserved and "amd.com/onload" in unserved and "not registered" in cause
     await start_agent()
     await kubelet.until(lambda: len(kubelet.devices) == 4)
     assert await doctor() == {}

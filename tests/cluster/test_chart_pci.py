@@ -18,6 +18,8 @@ def values(keys, vendor='"8086"'):
         ("enabled: false", False, [], set()),
         ("deviceType: accelerator", False, [], set()),
         ("", True, [], {INFO}),
+        ("vf: {vlan: 100}", True, ["NET_ADMIN"], {INFO}),
+        ("vf: {}, api: dra", True, ["NET_ADMIN"], {NRI}),
         ("Mode: Exclusive", True, ["NET_ADMIN", "SYS_ADMIN"], set()),
         ("mode: exclusive, api: dra", True, ["NET_ADMIN", "NET_RAW", "SYS_ADMIN"], {NRI}),
     ],

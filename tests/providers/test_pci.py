@@ -107,6 +107,12 @@ def test_an_acpi_index_and_a_co_processor(host):
         (entry("vendors: [15b3]", "count: 2"), "add isRdma: true"),
         (entry("isRdma: true", "count: 2, mode: exclusive"), "has one holder"),
         (entry("isRdma: true", "env: {'a b': c}"), "not a variable's name"),
+        (entry("isRdma: true", "vf: {qos: 3}"), "also set vlan"),
+        (entry("isRdma: true", "vf: {vlan: 4095}"), "4094"),
+        (entry("isRdma: true", "vf: {mac: '01:00:5e:00:00:01'}"), "multicast"),
+        (entry("isRdma: true", "vf: {mac: 02-00}"), "is not a MAC"),
+        (entry("isRdma: true", "vf: {minTxRate: 2, maxTxRate: 1}"), "more than maxTxRate"),
+        (entry("isRdma: true", "vf: {}, count: 2"), "has one holder"),
         ("pci: [{name: a b, selectors: [{isRdma: true}]}]", "not a resource name"),
         ("pci: [&it {name: a, selectors: [{isRdma: true}]}, *it]", "used twice"),
     ],
@@ -418,6 +424,13 @@ def test_count_shares_the_rdma_files_of_a_function_that_the_node_uses(host):
     pci_host.add_interface(host, MLX[0], "ens3f0v0")
     host.write(f"{home(host, MLX[0])}/net/ens3f0v0/carrier", 0)
     assert len(problems(host, config)) == 3
+
+
+def test_vf_settings_need_a_virtual_function_that_multus_does_not_move(untouched):
+    config = entry(f"pfNames: ['ens2f0#3-4']}}, {{pciAddresses: ['{SPARE}']", "vf: {vlan: 5}")
+    found = problems(untouched, config)
+    assert found.keys() == {SPARE, VF[3]} and look(untouched, config).resources[0].attached
+    assert "is no virtual function" in found[SPARE] and "needs mode: exclusive" in found[VF[3]]
 
 
 def test_kubevirt_is_told_the_functions_that_have_vfio(untouched):

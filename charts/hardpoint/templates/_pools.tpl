@@ -81,7 +81,8 @@ Takes (list POOL EARLIER).
 {{- $dra := contains "\"api\":\"dra\"" $text }}
 {{- $onloadClaims := and (eq $mode "exclusive") (eq ($onload.api | default $config.api | toString) "dra") (not .observe) }}
 {{- $pci := include "hardpoint.pciNeeds" $config | fromJson }}
-{{- $moving := and (or (eq $mode "exclusive") $pci.moving) (not .observe) }}
+{{- $entering := or (eq $mode "exclusive") $pci.moving }}
+{{- $moving := and (or $entering $pci.vf) (not .observe) }}
 {{- $nri := or $onloadClaims (and $pci.claimedPorts (not .observe)) }}
 {{- $dcap := not (has (($config.sgx | default dict).dcapinfraresources | default false | toString) $no) }}
 {{- $rights := and $nri (not .cleanup) | ternary (list "ports") list }}
@@ -103,6 +104,7 @@ Takes (list POOL EARLIER).
   "multus" (and $pci.multus (not .observe))
   "announcing" (or $nri (contains "\"network\":" (toJson $onload)) $pci.announcing)
   "moving" $moving
+  "entering" $entering
   "ipam" (and $moving (contains "\"ipam\":{" $text))
   "dra" (and $dra (not .observe))
   "nri" $nri

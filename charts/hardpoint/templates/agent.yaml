@@ -120,11 +120,13 @@ spec:
               drop: [ALL]
               {{- if .needs.moving }}
               add:
-                - NET_ADMIN # to move a link
-                {{- if .needs.announcing }}
+                - NET_ADMIN # to move a link, or set a virtual function's VLAN
+                {{- if and .needs.entering .needs.announcing }}
                 - NET_RAW # to announce its address
                 {{- end }}
+                {{- if .needs.entering }}
                 - SYS_ADMIN # to enter a pod's network namespace
+                {{- end }}
               {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/hardpoint, readOnly: true}

@@ -37,12 +37,15 @@ def attribute(kind: int, content: bytes) -> bytes:
 
 def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
     """The content of each attribute from `offset` on, by its kind."""
-    found = {}
+    return dict(attribute_list(data, offset))
+
+
+def attribute_list(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    """The kind and the content of each, for a list in which a kind repeats."""
     while offset + _ATTRIBUTE.size <= len(data):
         length, kind = _ATTRIBUTE.unpack_from(data, offset)
-        found[kind & _KIND_BITS] = data[offset + _ATTRIBUTE.size : offset + length]
+        yield kind & _KIND_BITS, data[offset + _ATTRIBUTE.size : offset + length]
         offset += _aligned(max(length, _ATTRIBUTE.size))
-    return found
 
 
 def number(content: bytes) -> int:

@@ -1,30 +1,20 @@
-"""What a virtual function depends on in its parent: a port, and the settings that the parent keeps for it.
-
-Those settings are only to be had over netlink. pyroute2 takes a third of a millisecond to decode each
-function's, and a scan reads a thousand, so this module speaks the few messages itself.
-"""
+"""What a virtual function depends on in its parent: a port, and the settings that are kept there."""
 
 import enum
 import errno
 import os
-import socket
 import struct
-from collections.abc import Iterator
 
+from hardpoint.linux import netlink
 from hardpoint.linux.host import with_recorded
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import PciFunction
 from hardpoint.linux.sysfs import text_in
 
-_MESSAGE = struct.Struct("IHHII")  # nlmsghdr
-_LINK = struct.Struct("16x")  # An ifinfomsg that names no link, so that an attribute can.
-_ATTRIBUTE = struct.Struct("HH")  # nlattr
-_NLMSG_ERROR, _RTM_GETLINK, _RTM_SETLINK = 2, 18, 19
-_NLM_F_REQUEST, _NLM_F_ACK = 1, 4
-_IFLA_IFNAME, _IFLA_VFINFO_LIST, _IFLA_EXT_MASK, _IFLA_VF_INFO = 3, 22, 29, 1
-_WITH_VFS_WITHOUT_STATISTICS = 0b1001
-_TYPE_BITS = 0x3FFF
-_LARGEST_REPLY = 2**17
+_ANY_LINK = bytes(16)  # An ifinfomsg that names no link, so that an attribute can.
+_RTM_GETLINK, _RTM_SETLINK = 18, 19
+_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_VFINFO_LIST, _IFLA_EXT_MASK, _IFLA_VF_INFO = 1, 3, 22, 29, 1
+_WITH_VFS_WITHOUT_STATISTICS = struct.pack("I", 0b1001)
 _FORCED = {1: "on", 2: "off"}
 
 
@@ -37,23 +27,31 @@ class VfAttribute(enum.IntEnum):
     LINK_STATE = 5
     RATE = 6
     TRUST = 9
+    VLAN_LIST = 12
 
 
 def read_vfs(parent_interface: str) -> dict[int, dict[int, bytes]]:
     """Each virtual function's attributes, by its number, which is cut off their values. Raises OSError."""
-    mask = _attribute(_IFLA_EXT_MASK, struct.pack("I", _WITH_VFS_WITHOUT_STATISTICS))
-    reply = _request(_RTM_GETLINK, 0, parent_interface, mask)
-    listing = dict(_attributes(reply[_LINK.size :])).get(_IFLA_VFINFO_LIST, b"")
-    return {
-        number: {kind: value[4:] for kind, value in _attributes(info)}
-        for number, (_, info) in enumerate(_attributes(listing))
-    }
+    reply = _request(_RTM_GETLINK, parent_interface, _IFLA_EXT_MASK, _WITH_VFS_WITHOUT_STATISTICS)
+    listing = netlink.attributes(reply, len(_ANY_LINK)).get(_IFLA_VFINFO_LIST, b"")
+    functions = {}
+    for _, info in netlink.attribute_list(listing):
+        attributes = netlink.attributes(info)
+        # A function of which the driver would say nothing has no entry.
+        number = netlink.number(attributes[VfAttribute.MAC])
+        functions[number] = {kind: content[4:] for kind, content in attributes.items()}
+    return functions
 
 
 def write_vf(parent_interface: str, number: int, kind: VfAttribute, value: bytes) -> None:
     """Raises OSError."""
-    info = _attribute(_IFLA_VF_INFO, _attribute(kind, struct.pack("I", number) + value))
-    _request(_RTM_SETLINK, _NLM_F_ACK, parent_interface, _attribute(_IFLA_VFINFO_LIST, info))
+    info = netlink.attribute(_IFLA_VF_INFO, netlink.attribute(kind, struct.pack("I", number) + value))
+    _request(_RTM_SETLINK, parent_interface, _IFLA_VFINFO_LIST, info)
+
+
+def set_link_mac(interface: str, mac: bytes) -> None:
+    """Raises OSError."""
+    _request(_RTM_SETLINK, interface, _IFLA_ADDRESS, mac)
 
 
 def ports_of(function: PciFunction) -> list[Interface]:
@@ -128,28 +126,6 @@ def _forced(parent: PciFunction, port: Interface) -> dict[str, str]:
     return with_recorded(parent.host, f"forced-links/{port.name}", forced)
 
 
-def _request(kind: int, flags: int, interface: str, attributes: bytes) -> bytes:
-    body = _LINK.pack() + _attribute(_IFLA_IFNAME, os.fsencode(interface) + b"\0") + attributes
-    header = _MESSAGE.pack(_MESSAGE.size + len(body), kind, _NLM_F_REQUEST | flags, 1, 0)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.send(header + body)
-        reply = kernel.recv(_LARGEST_REPLY)
-    if _MESSAGE.unpack_from(reply)[1] == _NLMSG_ERROR:
-        (code,) = struct.unpack_from("i", reply, _MESSAGE.size)
-        if code:
-            raise OSError(-code, os.strerror(-code))
-    return reply[_MESSAGE.size :]
-
-
-def _attribute(kind: int, value: bytes) -> bytes:
-    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
-
-
-def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
-    start = 0
-    while start + _ATTRIBUTE.size <= len(data):
-        length, kind = _ATTRIBUTE.unpack_from(data, start)
-        if length < _ATTRIBUTE.size:
-            return
-        yield kind & _TYPE_BITS, data[start + _ATTRIBUTE.size : start + length]
-        start += (length + 3) & ~3
+def _request(kind: int, interface: str, attribute: int, content: bytes) -> bytes:
+    name = netlink.attribute(_IFLA_IFNAME, os.fsencode(interface) + b"\0")
+    return netlink.request(kind, _ANY_LINK + name + netlink.attribute(attribute, content))

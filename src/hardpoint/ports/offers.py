@@ -21,6 +21,7 @@ from hardpoint.linux.pci import (
 from hardpoint.linux.sriov import ParentLinks
 from hardpoint.ports.network import Network, link_name, resolve
 from hardpoint.ports.requests import port_configs
+from hardpoint.ports.vf_lending import has_link
 
 _ONE_CLOCK_TO_A_CARD = ("sfc", "ice")  # drivers
 _CLOCK = re.compile(r"/dev/ptp[0-9]+")
@@ -65,7 +66,8 @@ class Variables(Struct, frozen=True):
 
 def as_before_the_move(host: Host, function: PciFunction, held: Held, multus: bool) -> PciFunction:
     """sysfs shows nothing of a port in a pod, and whatever the pod left on one that has just come back."""
-    if attachment := held.attachments.get(function.address):
+    attachment = held.attachments.get(function.address)
+    if attachment and has_link(attachment):
         saved = attachment.saved
         return function.with_interfaces(Interface(saved["name"], saved.get("mac", ""), saved["speed"]))
     # Multus leaves no record. What it has left on the node is the function's other interface.

@@ -1,12 +1,14 @@
 """Any PCI function: SR-IOV, VFIO, UIO and RDMA. Each entry of the config's list is one resource."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import asdict
 
-from hardpoint.api.model import Device, Finding, Held, Scan
+from hardpoint.api.model import Attachment, Device, Finding, Held, NetworkData, Sandbox, Scan
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
+from hardpoint.ports import vf_lending
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import PortProvider
 from hardpoint.ports.requests import PortPool
@@ -33,6 +35,37 @@ class Pci(Settings, frozen=True):
 
     def pool_of(self, device: Device) -> PortPool:
         return PortPool(self.name, self.network or Network())
+
+    def attach(
+        self,
+        host: Host,
+        held: Held,
+        devices: Sequence[Device],
+        sandbox: Sandbox,
+        annotations: Mapping[str, str],
+        save: Callable[[Device, Any], None],
+    ) -> Mapping[str, NetworkData]:
+        records = vf_lending.Records(held, save)
+        for device in devices:
+            records.set_up(host, device, self.vf)
+        if not self.moves:
+            return {}
+        return super().attach(host, records.held_links(), devices, sandbox, annotations, records.save_link)
+
+    @classmethod
+    def release(cls, host: Host, attachment: Attachment) -> None:
+        if vf_lending.has_link(attachment):
+            super().release(host, attachment)
+        vf_lending.take_back(host, attachment)
+
+    @classmethod
+    def release_after_reboot(cls, host: Host, attachment: Attachment) -> None:
+        if vf_lending.has_link(attachment):
+            super().release_after_reboot(host, attachment)
+
+    @classmethod
+    def check_attachment(cls, host: Host, attachment: Attachment) -> str:
+        return super().check_attachment(host, attachment) if vf_lending.has_link(attachment) else ""
 
 
 class _InConfig(Pci, frozen=True, kw_only=True):

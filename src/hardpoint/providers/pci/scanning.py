@@ -22,6 +22,7 @@ from hardpoint.linux.pci import (
     virtual_functions,
 )
 from hardpoint.linux.sriov import ParentLinks
+from hardpoint.ports import vf
 from hardpoint.ports.network import Network
 from hardpoint.ports.offers import (
     Candidate,
@@ -126,13 +127,13 @@ class EntryScan:
             devices,
             Environment(Variables(name, network), entry.info_by_address, for_kubevirt=not self._compat),
             entry.old_sockets,
-            attached=entry.moves,
+            attached=entry.attaches,
             for_multus=has_network and not entry.moves,
         )
         # To choose a card by its vendor is to choose the parent too, and nothing is wrong with that.
         notable = [candidate for candidate in left_out if not (devices and candidate.function.num_vfs)]
         warnings = [*_summary(notable), *sorted(self._warnings)]
-        if not entry.moves:
+        if not entry.attaches:
             attachments = self._held.attachments.values()
             warnings += [left_behind(attachment) for attachment in attachments if attachment.resource == name]
         return Scan(
@@ -218,6 +219,7 @@ class EntryScan:
         files = self._finder.files_of(function, rdma_devices.files)
         nodes = files.nodes + self._vhost_net() if selector.need_vhost_net else files.nodes
         problem = files.problem or self._driver_problem(function, selector, bool(files.nodes))
+        problem = problem or self._vf_problem(function)
         # In multus mode, a CNI plugin can move the RDMA device along with the interface.
         stays_on_node = self._entry.moves or self._entry.shares_rdma
         if rdma_devices.names and stays_on_node and rdma.is_confined(self._host):
@@ -263,6 +265,15 @@ class EntryScan:
             f"{function} is bound to {function.driver}, so a pod would get no device file: "
             f"bind it to vfio-pci, or add drivers: [{function.driver}] to its selector"
         )
+
+    def _vf_problem(self, function: PciFunction) -> str:
+        if self._entry.vf is None:
+            return ""
+        why = vf.obstacle(function)
+        # Multus would hand the link to the pod before the parent had these settings.
+        if not why and not self._entry.moves and may_have_interface(function.driver):
+            why = f"is bound to {function.driver}, with which `vf` needs mode: exclusive"
+        return f"{function} {why}" if why else ""
 
     def _vhost_net(self) -> tuple[DeviceNode, ...]:
         for path in VHOST_NET:

@@ -10,6 +10,7 @@ from hardpoint.api.model import EMPTY, check_resource_name
 from hardpoint.linux.pci import PciFunction
 from hardpoint.ports.network import Network
 from hardpoint.ports.provider import PortProvider
+from hardpoint.ports.vf import VfSettings
 from hardpoint.providers.selectors import DeviceType, Matcher, Selector, parse_address
 
 MAX_SELECTORS = 256
@@ -27,6 +28,7 @@ class Settings(PortProvider, frozen=True, kw_only=True):
     device_type: DeviceType | None = None
     mode: Literal["multus", "exclusive"] = "multus"
     network: Network | None = None
+    vf: VfSettings | None = None
     count: Count | None = None
     env: Env = EMPTY
     allow_in_use: bool = False
@@ -50,6 +52,10 @@ class Settings(PortProvider, frozen=True, kw_only=True):
             raise ValueError("count: a function that moves has one holder; remove count or mode")
         if self.shares_rdma and not all(selector.is_rdma for selector in self.selectors):
             raise ValueError("count: shares a function's RDMA files; add isRdma: true to every selector")
+        if self.vf and self.count:
+            raise ValueError("vf: is for a function that has one holder; remove vf or count")
+        if self.vf and self.device_type == "accelerator":
+            raise ValueError("vf: is for the functions of a network card; remove this key")
         check_env(self.env)
         try:
             _ = self.info_by_address
@@ -63,6 +69,11 @@ class Settings(PortProvider, frozen=True, kw_only=True):
     @property
     def moves(self) -> bool:
         return self.mode == "exclusive"
+
+    @property
+    def attaches(self) -> bool:
+        """Whether a function is changed for its pod, and put back afterwards."""
+        return self.moves or self.vf is not None
 
     @property
     def shares_rdma(self) -> bool:

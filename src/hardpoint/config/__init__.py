@@ -87,9 +87,9 @@ class Source(Struct, frozen=True):
 
         options = self._bind_options(file, flags, warnings)
         sections = Sections(options, self.environ, warnings)
-        for section, kind in kinds.items():
+        for section in kinds:
             written = file.get(fold(section), Entry(None, self._name, section))
-            sections.add(section, kind, written, flags.get(fold(section)))
+            sections.add(section, kinds, written, flags.get(fold(section)))
         enabled = {key: provider for key, provider in sections.providers.items() if provider.enabled}
         slips = find_slips(whole, warnings) if self.path else {}
         return Config(options, enabled, tuple(sorted(map(str, warnings))), kinds, slips)

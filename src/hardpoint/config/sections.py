@@ -33,13 +33,16 @@ class Sections:
         self._environ = environ
         self._warnings = warnings
 
-    def add(self, section: str, kind: type[Provider], written: Entry, flags: Entry | None) -> None:
+    def add(
+        self, section: str, kinds: Mapping[str, type[Provider]], written: Entry, flags: Entry | None
+    ) -> None:
+        """To look a kind up is to load it, which a node with no `pci` entry is spared."""
         if section == DEVICES:
-            self._add_devices(kind, flags or written)
+            self._add_devices(kinds[section], flags or written)
         elif section == PCI:
-            self._add_pci(kind, flags or written)
+            self._add_pci(kinds, flags or written)
         else:
-            self._add_single(section, kind, written, flags)
+            self._add_single(section, kinds[section], written, flags)
 
     def _add_single(self, section: str, kind: type[Provider], written: Entry, flags: Entry | None) -> None:
         variables = Entry(kind.from_environment(self._environ, self._warnings), "environment", section)
@@ -62,10 +65,11 @@ class Sections:
                 raise name.error("this name is used twice; rename one, or put all its groups under one entry")
             self.providers[key] = self._with_api(provider, item)
 
-    def _add_pci(self, kind: type[Provider], section: Entry) -> None:
+    def _add_pci(self, kinds: Mapping[str, type[Provider]], section: Entry) -> None:
         """A function goes to the first provider that chooses it, so each entry is told of those before it."""
         earlier = dict(self.providers)
         for item in _items(section, remedy="use a config per node pool"):
+            kind = kinds[PCI]
             entries = self._with_domain(item, item.keys())
             provider: Any = self._with_api(bind(kind, item, entries, self._warnings), item)
             key = f"{PCI}/{provider.resource}"

@@ -1,4 +1,4 @@
-"""Whether the node uses an interface. Scans, moves, returns and the Onload installer all ask here.
+"""Whether the node uses an interface. Scans, moves, returns and installers all ask here.
 
 A reason completes a sentence that starts with the interface. An address alone is no use: the node depends on
 an interface when something is built on it, or when traffic that the node needs goes through it.

@@ -7,8 +7,8 @@ import time
 from benchmarks.measuring import print_table, resident_mib, rounded, scratch, timed
 from hardpoint import Held, Host
 from hardpoint.config import Source
-from hardpoint.inventory.limits import well_formed
 from hardpoint.providers import installed
+from hardpoint.sources.validation import well_formed
 from hardpoint.testing import AgentProcess, Kubelet, pci_host, simulate
 from tests.support import MALLOC
 

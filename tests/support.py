@@ -109,7 +109,7 @@ def reported(port, field):
 
 
 def warns(port, words):
-    return any(words in warning for warning in reported(port, "warnings"))
+    return any(words in warning["message"] for warning in reported(port, "warnings"))
 
 
 def load(config="", environ=None, **overrides):

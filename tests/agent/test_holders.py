@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hardpoint.clients.proto.deviceplugin_pb2 import PreStartContainerRequest
 from hardpoint.testing import AdmissionError
 from tests.container_processes import end_container, start_container
 from tests.support import eventually, hardpoint, http_get, metric, reported, warns
@@ -118,12 +119,38 @@ async def test_two_entries_share_a_file_unless_one_is_exclusive(host, kubelet, s
     await kubelet.until_allocatable(NEW, left)
 
 
-async def test_one_container_may_ask_for_its_stick_under_two_names(host, kubelet, start_agent):
+@pytest.fixture
+async def two_names(host, kubelet, start_agent):
     plug_usb(host, "1-1", "0403:6001", 2, "A", ["ttyUSB0/tty/ttyUSB0"])
     await start_agent(config=config(entry("old", TTY), entry("new", DONGLE)))
     await kubelet.until(lambda: kubelet.allocatable(OLD) and kubelet.allocatable(NEW))
-    grants = await kubelet.admit_limits("both", {OLD: 1, NEW: 1})
-    assert [grant.host_paths for grant in grants.values()] == [("/dev/ttyUSB0",), ("/dev/bus/usb/001/002",)]
+
+
+@pytest.mark.parametrize("pause", [0, 1.5])
+async def test_one_container_may_ask_for_its_stick_under_two_names(kubelet, two_names, pause):
+    grants = await kubelet.admit_limits("both", {OLD: 1, NEW: 1}, pause)
+    files = [str(Path(path).readlink()) for grant in grants.values() for path in grant.host_paths]
+    assert files == ["/dev/ttyUSB0", "/dev/bus/usb/001/002"]
+
+
+async def test_of_two_pods_admitted_at_once_for_one_stick_the_second_waits_to_start(kubelet, two_names):
+    await kubelet._allocate_container("first", {OLD: 1}, 0)
+    with pytest.raises(AdmissionError, match=f"held by pod default/first, as {OLD}"):
+        await kubelet.admit("second", NEW)
+    await start(kubelet, "first", OLD)
+    kubelet.delete("first")
+
+    async def second_starts():
+        with contextlib.suppress(AdmissionError):
+            return await start(kubelet, "second", NEW)
+
+    await eventually(second_starts)
+
+
+async def start(kubelet, pod, resource):
+    request = PreStartContainerRequest(devices_ids=kubelet.pods[pod][resource])
+    await kubelet._call(resource, "PreStartContainer", request)
+    return True
 
 
 async def test_a_directory_is_shared_with_entries_for_its_files_and_held_through_a_rename(

@@ -13,11 +13,14 @@ import pytest
 from hardpoint import Host
 from hardpoint._util.kernel_events import Uevents
 from hardpoint._util.watching import Watcher
-from hardpoint.config import Options
-from hardpoint.inventory import Inventory
+from hardpoint.agent.context import Context
+from hardpoint.core.allocations import Holder
+from hardpoint.core.events import KubeletAsked, PodList
+from hardpoint.core.grants import ContainerRequest, grant_to_container
 from hardpoint.linux.announced import classified_trail
-from hardpoint.linux.host import trail_to
+from hardpoint.linux.host import trail_to, uptime
 from hardpoint.linux.sysfs import link_in, names_in, text_in
+from hardpoint.providers.files import DeviceFiles
 from hardpoint.testing import simulate
 from tests.support import HARDPOINT, eventually, load, reported
 
@@ -156,20 +159,36 @@ def test_a_socket_behind_a_link_is_followed(tmp_path):
     assert trail_to([f"/proc/self/root{tmp_path}"]).silent
 
 
-async def test_a_grant_that_comes_to_nothing_is_scanned_away(host, tmp_path, monkeypatch):
+@pytest.fixture
+async def scanning(host, tmp_path, monkeypatch):
+    """An agent's sources with two entries, at rest. Gives its core, and the entries scanned since."""
     host.plug("/dev/w0")
-    provider, seen = next(each for key, each in load(CONFIG).providers.items() if "widget" in key), []
-    scan = type(provider).scan
-    monkeypatch.setattr(type(provider), "scan", lambda *args: seen.append(args[2].devices) or scan(*args))
-    monkeypatch.setattr("hardpoint.inventory.scanner._SETTLE_SECONDS", 3600)
-    options = Options(host_root=str(host.root), state_dir=str(tmp_path / "state"), rescan_interval=3600)
-    inventory = Inventory(options, Watcher())
-    inventory.configure({"devices/widget": provider})
-    (device,) = (await inventory.until_ready()).offers[WIDGET].devices.values()
-    await eventually(lambda: len(seen) > 1)  # once more, with its watches in place
-    inventory.grant(WIDGET, [device])
-    inventory.rescan()
-    await eventually(lambda: seen[-1])
-    inventory.settle([(WIDGET, device.id)])
-    await eventually(lambda: not seen[-1])
-    inventory.configure({})
+    host.plug("/dev/other")
+    places = {"hostRoot": str(host.root), "stateDir": str(tmp_path / "state"), "rescanInterval": 3600}
+    config = load("devices: [{name: widget, path: /dev/w*}, {name: other, path: /dev/other}]", **places)
+    providers = {key: provider for key, provider in config.providers.items() if key.startswith("devices/")}
+    scans, scan = [], DeviceFiles.scan
+    monkeypatch.setattr(DeviceFiles, "scan", lambda *args: scans.append(args[0].name) or scan(*args))
+    monkeypatch.setattr("hardpoint.sources.host_watch.SETTLE_SECONDS", 3600)
+    context = Context(config.options)
+    context.sources.scans.configure(providers)
+    await eventually(lambda: len(scans) == 4)  # Each scans once more, with its watches in place.
+    context.core.send(KubeletAsked(uptime(), "kubelet", PodList(frozenset()), None))
+    await eventually(lambda: len(scans) == 6)
+    scans.clear()
+    yield context.core, scans
+    context.sources.scans.configure({})
+
+
+async def test_a_grant_rescans_nothing_and_its_release_only_its_own_entry(scanning):
+    core, scans = scanning
+    (id,) = core.snapshot.value.offers[WIDGET].devices
+    granted, _ = grant_to_container(core.state, core.snapshot.value, ContainerRequest(WIDGET, [id]), uptime())
+    core.send(granted)
+    holder = Holder(WIDGET, id, "device-plugin", "default", "pod", "app")
+    core.send(KubeletAsked(uptime(), "kubelet", PodList(frozenset({("default", "pod")}), [holder]), None))
+    assert core.snapshot.value.holders == (holder,)
+    for later in (0, 10):
+        core.send(KubeletAsked(uptime() + later, "kubelet", PodList(frozenset()), None))
+    assert not core.snapshot.value.holders
+    assert await eventually(lambda: scans) == ["widget"]

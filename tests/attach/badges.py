@@ -45,9 +45,9 @@ class Badges(Provider, frozen=True):
 
 
 if __name__ == "__main__":
-    from hardpoint.ports.attach import executor, sandboxes
+    from hardpoint.ports.attach import executor, health, sandboxes
 
-    executor.POLL_SECONDS = executor.RETURN_SECONDS = executor.STUCK_SECONDS = executor.CHECK_SECONDS = 0.1
+    executor.POLL_SECONDS = executor.RETURN_SECONDS = health.STUCK_SECONDS = health.CHECK_SECONDS = 0.1
     executor.SKIPPED_SECONDS = executor.RETRY_SECONDS = 2
     sandboxes.ANSWER_SECONDS = 5  # so that a busy machine makes no move a slow one
     hardpoint.run(badges=Badges)

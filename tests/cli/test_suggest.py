@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hardpoint._util.errors import HardpointError
-from hardpoint.agent.once import look_now
+from hardpoint.agent.context import look_now
 from hardpoint.agent.report import Report
 from hardpoint.cli.suggest import as_config, ask_node
 from hardpoint.suggest import Suggestion, Suggestions
@@ -23,17 +23,17 @@ USB = "/sys/bus/usb/devices"
 
 def suggested(host, config=""):
     config = load(config, hostRoot=str(host.root))
-    return as_config(find(look_now(config).snapshot.value.offers, config.options), True)
+    return as_config(find(look_now(config).offers, config.options), True)
 
 
 def served(host, text):
     """Each entry's devices, by their files."""
     config = load(text, hostRoot=str(host.root))
-    inventory = look_now(config)
-    assert not config.warnings and not inventory.snapshot.value.warnings
+    snapshot = look_now(config)
+    assert not config.warnings and not snapshot.warnings
     return {
         name.removeprefix("devic.es/"): {each.grant.host_paths for each in offer.resource.devices}
-        for name, offer in inventory.snapshot.value.offers.items()
+        for name, offer in snapshot.offers.items()
     }
 
 

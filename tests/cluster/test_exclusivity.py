@@ -44,7 +44,9 @@ def test_plugs_and_edits_give_out_only_what_is_free(lab, sticks, api):
     sticks.start_agent()
     holders = [name for name in entries if name != "by-usb"]
     lab.run_pods(*(asking(api, name, name) for name in holders))
-    assert any("offer the same hardware (/dev/ttyUSB4)" in each for each in lab.report()["warnings"])
+    assert any(
+        "offer the same hardware (/dev/ttyUSB4)" in each["message"] for each in lab.report()["warnings"]
+    )
 
     sticks.plug(5, "0001", "A")
     sticks.plug(6, "0002", "B")

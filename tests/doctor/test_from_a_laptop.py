@@ -13,7 +13,7 @@ from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
 from hardpoint.cli.cluster.objects import fits_affinity, requested
 from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.doctor.overview import check_fleet_node
-from hardpoint.inventory import Assignment
+from hardpoint.core.allocations import Holder
 from tests.doctor.cluster import LABELS, Cluster
 from tests.fake_api import NODE, NODES, FakeApi
 from tests.support import hardpoint
@@ -178,7 +178,7 @@ def test_users_against_modes(cluster, report, context, words):
     [(True, [], ""), (True, ["f0"], "Create the pod again"), (False, ["f0"], "")],
 )
 def test_a_pod_has_the_owner_that_it_was_admitted_with(cluster, owns, other_owner, words):
-    report = fuse(0o660, 7, holds=[Assignment(FUSE, "f0", "device-plugin", "default", "p", "app")])
+    report = fuse(0o660, 7, holds=[Holder(FUSE, "f0", "device-plugin", "default", "p", "app")])
     report.resources[FUSE] = replace(report.resources[FUSE], container_owns=owns, other_owner=other_owner)
     cluster.node("a", {FUSE: 1}, report=report)
     cluster.pod("p", {FUSE: 1}, "a", securityContext=USER)
@@ -262,7 +262,7 @@ def test_unknown_holders_are_never_shown_as_free(cluster):
 
 def test_a_pod_keeps_its_device_when_the_resource_moves_to_dra(cluster):
     served = Served("dra", [Replicas(["f0"], "held through the device-plugin API", kind=Kind.WITHHELD)])
-    holds = [Assignment(FUSE, "f0", "device-plugin", "default", "p", "app")]
+    holds = [Holder(FUSE, "f0", "device-plugin", "default", "p", "app")]
     cluster.node("a", {FUSE: 0}, report=Report({FUSE: served}, holds=holds, holds_known=True))
     cluster.pod("p", {FUSE: 1}, "a")
     cluster.pod("pinned", {FUSE: 1}, "a")

@@ -15,7 +15,7 @@ from hardpoint.cli.doctor.overview import check_fleet_node
 from hardpoint.cli.doctor.policy import check_policy
 from hardpoint.cli.doctor.workloads import check_workloads
 from hardpoint.cli.status.gathering import status_of_fleet
-from hardpoint.inventory import Assignment
+from hardpoint.core.allocations import Holder
 from hardpoint.testing.usb_host import plug
 from tests.doctor.cluster import LABELS, Cluster
 from tests.doctor.test_from_a_laptop import FUSE, fuse
@@ -142,7 +142,7 @@ def test_a_remedy_names_the_node_the_agent_and_the_device(cluster):
 
 
 def test_an_init_container_that_passed_its_device_on_is_no_holder(cluster):
-    holds = [Assignment(FUSE, "f0", "device-plugin", "default", "p", "app")]
+    holds = [Holder(FUSE, "f0", "device-plugin", "default", "p", "app")]
     cluster.node("a", {FUSE: 1}, report=fuse(holds=holds))
     cluster.pod("p", {FUSE: 1}, "a", initContainers=[{"name": "flash", "resources": {"limits": {FUSE: 1}}}])
     (holder,) = in_cluster(fleet_of(cluster))["a"][FUSE].holders

@@ -13,7 +13,7 @@ import pytest
 from hardpoint import Device, Grant
 from hardpoint.api.model import Hardware
 from hardpoint.cli.kubectl import COMMANDS, command_first
-from hardpoint.inventory.names import Name, name_of
+from hardpoint.core.names import Name, name_of
 from tests.fake_api import EVENTS, NODE, FakeApi
 from tests.support import clean_environment, eventually, hardpoint, reported
 from tests.usb import plug_usb

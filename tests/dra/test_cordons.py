@@ -3,8 +3,9 @@
 import msgspec
 import pytest
 
+from hardpoint.api.identity import HardwareId
 from hardpoint.api.model import dra_device_name
-from hardpoint.inventory.cordons import Cordon, Part
+from hardpoint.core.cordons import Cordon
 from tests.dra_kubelet import cdi_devices, claim, result, until_published
 from tests.fake_api import NODE, NODES, SLICES
 from tests.support import eventually
@@ -40,7 +41,7 @@ async def test_a_cordon_stops_new_claims_and_leaves_a_prepared_one_alone(
     claim(api, "new", result(RESOURCE, free))
     (before,), specs = await kubelet.prepare("old"), cdi_devices(agent.cdi_dir)
 
-    node, cordon = api.objects(NODES)[NODE], Cordon("/dev/widget", (Part(path="/dev/widget"),), "noisy")
+    node, cordon = api.objects(NODES)[NODE], Cordon("/dev/widget", (HardwareId(path="/dev/widget"),), "noisy")
     node["metadata"]["annotations"] = {cordon.key: msgspec.json.encode(cordon).decode()}
     api.put(NODES, node)
     await eventually(lambda: schedulable(api) == ([], 2 if gate == "on" else 0))

@@ -4,7 +4,7 @@ import os
 import sys
 
 from hardpoint import DeviceNode, Grant, Host, Mount
-from hardpoint.clients.cdi_edits import container_edits, renumbered
+from hardpoint.kubelet.cdi import container_edits
 from hardpoint.testing import simulate
 from tests.dra_kubelet import cdi_devices, claim, published, result
 from tests.support import eventually, http_get
@@ -100,7 +100,7 @@ def test_symlinks_are_followed_and_directories_walked_as_the_runtime_does(host):
     ]
 
 
-def test_real_device_files_get_their_present_numbers_and_others_get_none(host, tmp_path):
+def test_real_device_files_get_their_present_numbers_and_others_get_none(host):
     def numbers(edits):
         return [tuple(each.get(key) for key in ("type", "major", "minor")) for each in edits["deviceNodes"]]
 
@@ -108,8 +108,3 @@ def test_real_device_files_get_their_present_numbers_and_others_get_none(host, t
     assert numbers(container_edits(Grant.of("/dev/null"), Host(host.root))) == [(None, None, None)]
     edits = container_edits(Grant.of("/dev/null"), Host())
     assert numbers(edits) == [("c", 1, 3)]
-
-    edits["deviceNodes"][0]["hostPath"] = str(path := tmp_path / "stick")
-    assert numbers(away := renumbered(edits, Host())) == [(None, None, None)]
-    path.symlink_to("/dev/zero")
-    assert numbers(renumbered(edits, Host())) == numbers(renumbered(away, Host())) == [("c", 1, 5)]

@@ -8,8 +8,8 @@ from tests.support import HARDPOINT, eventually, reported
 WIDGET = "devic.es/widget"
 CONFIG = "devices: [{name: widget, path: /dev/w0}]"
 _HURRY = """
-import hardpoint.inventory.tracker, runpy
-hardpoint.inventory.tracker._POLL_SECONDS = 0.1
+import hardpoint.sources.kubelet, runpy
+hardpoint.sources.kubelet._POLL_SECONDS = 0.1
 runpy.run_module("hardpoint", run_name="__main__")
 """
 HURRIED = HARDPOINT[0], "-c", _HURRY, "agent"

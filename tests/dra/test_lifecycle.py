@@ -9,7 +9,7 @@ from tests.fake_api import NODE, NODES, SLICES
 from tests.support import eventually, http_get
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
-HARDWARE = {"hardware.json", ".hardware.json.partial"}  # the inventory keeps these, a moment behind
+HARDWARE = {"hardware.json", ".hardware.json.partial"}  # the snapshot keeps these, a moment behind
 SLOT = result(NITRO, "nitro_enclaves_0")
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hardpoint import Held, Host
 from hardpoint._util.errors import ConfigError
 from hardpoint.config import Source
-from hardpoint.inventory.limits import well_formed
 from hardpoint.providers import installed
+from hardpoint.sources.validation import well_formed
 from hardpoint.testing import simulate
 from tests.fuzz.support import each_value_replaced, fuzz, mistyped
 from tests.support import load

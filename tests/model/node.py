@@ -26,14 +26,14 @@ from hardpoint.clients.proto import deviceplugin_pb2 as wire
 from hardpoint.controllers.node.events import raise_events
 from hardpoint.controllers.node.recorder import Recorder
 from hardpoint.controllers.recovery.executor import Executor
-from hardpoint.inventory.cordons import Cordon
-from hardpoint.inventory.locating import listing
+from hardpoint.core.cordons import Cordon
 from hardpoint.kubelet.deviceplugin import manager
 from hardpoint.kubelet.dra.devices import pages, untainted
 from hardpoint.kubelet.dra.paths import DraPaths
 from hardpoint.kubelet.dra.prepared import PreparedClaims
 from hardpoint.kubelet.dra.server import DraServer
 from hardpoint.linux.host import Host
+from hardpoint.sources.cordons import listing
 from hardpoint.testing import SimulatedHost
 from tests.container_processes import end_container, start_container
 from tests.dra_kubelet import cdi_devices

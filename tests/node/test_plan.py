@@ -5,7 +5,7 @@ import pytest
 
 from hardpoint import Device, NodeFacts, Provider, Resource
 from hardpoint.controllers.node.facts import PUBLISHED, plan, shortfalls, taint_removal
-from hardpoint.inventory import Offer, Snapshot
+from hardpoint.core.snapshot import Offer, Snapshot
 
 EPC = "sgx.intel.com/epc"
 FACTS = NodeFacts({EPC: 4096000}, {"a.b/label": "true"}, {"note": ""})

@@ -11,8 +11,9 @@ import pytest
 from hardpoint import Attachment, Sandbox
 from hardpoint._util.state import StateFile
 from hardpoint.config import Options
-from hardpoint.kubelet.dra import records as claims
+from hardpoint.core import claims
 from hardpoint.kubelet.dra.paths import DraPaths
+from hardpoint.kubelet.dra.store import claims_file
 from hardpoint.ports.attach import records as attachments
 from hardpoint.testing import AdmissionError, simulate
 from tests.soak.support import WIDGETS
@@ -75,7 +76,7 @@ def moved_port(state_dir):
 
 
 def prepared_claim(state_dir):
-    file = claims.claims_file(DraPaths(Options(state_dir=str(state_dir))))
+    file = claims_file(DraPaths(Options(state_dir=str(state_dir))))
     file.put("uid", claims.ClaimRecord("default", "claim", (claims.Claimed("main", "example.com/a", "é"),)))
     return file
 

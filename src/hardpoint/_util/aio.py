@@ -132,6 +132,36 @@ def in_daemon_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
     return future
 
 
+class Turns:
+    """Runs blocking work on a thread, one piece at a time."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    async def run(
+        self, prepare: Callable[[], Callable[[], T]], then: Callable[[], object] | None = None
+    ) -> T:
+        """`prepare` gives the work once its turn has come, and `then` follows it. Both run on the event loop.
+
+        A caller that gives up cannot stop the thread, so neither the turn nor `then` depends on the caller.
+        """
+
+        def finish(work: "asyncio.Future[T]") -> None:
+            work.exception()  # A caller that gave up has said why.
+            self._lock.release()
+            if then:
+                then()
+
+        await self._lock.acquire()
+        try:
+            working = in_daemon_thread(prepare())
+        except BaseException:
+            self._lock.release()
+            raise
+        working.add_done_callback(finish)
+        return await asyncio.shield(working)
+
+
 async def reconcile(
     name: str,
     step: Callable[[], Awaitable[float | None]],

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_ENCODER = msgspec.json.Encoder(enc_hook=dict)  # A record may have a read-only mapping.
 
 
 class StateError(HardpointError):
@@ -140,7 +141,7 @@ class StateFile(Generic[T]):
                 records = self._load_or_set_aside()
                 yield records
                 if records:
-                    content = msgspec.json.encode({"version": self._version, "records": records})
+                    content = _ENCODER.encode({"version": self._version, "records": records})
                     _replace(self.path, content, directory)
                 else:
                     # Removing the last record needs no space, so it works on a full disk.

@@ -1,1 +1,1 @@
-"""Wires the providers, the inventory and both APIs into one process."""
+"""Wires the providers, the snapshot and both APIs into one process."""

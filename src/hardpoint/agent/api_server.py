@@ -34,15 +34,15 @@ def why_no_api_server(options: Options) -> str:
 
 async def use_api_server(context: Context) -> None:
     options = context.options
-    inventory = context.inventory
+    core = context.core
     obstacle = why_no_api_server(options)
     if obstacle:
-        await inventory.snapshot.until(lambda snapshot: snapshot.node != NodeFacts() or options.startup_taint)
+        await core.snapshot.until(lambda snapshot: snapshot.node != NodeFacts() or options.startup_taint)
         log.warning("the Node's capacity, labels, annotations and taint are left alone: %s", obstacle)
         return
 
     # Loading the client takes a while, and the kubelet should hear of devices first.
-    await inventory.until_ready()
+    await core.until_ready()
     await asyncio.sleep(_HEAD_START_SECONDS)
 
     async def connect_and_run() -> None:
@@ -81,24 +81,24 @@ async def _run_controllers(context: Context, client: "Client") -> None:
     from hardpoint.controllers.node.recorder import Recorder
 
     options = context.options
-    inventory = context.inventory
+    core = context.core
     connection = context.connection
     mirror = NodeMirror(client, options.node_name)
     counts = CountPublisher(mirror, connection.told, options.kubelet_root)
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(mirror.watch())
-            tasks.create_task(NodeReconciler(mirror, options, inventory.snapshot, connection.sliced).run())
-            tasks.create_task(follow_cordons(mirror, inventory))
+            tasks.create_task(NodeReconciler(mirror, options, core.snapshot, connection.sliced).run())
+            tasks.create_task(follow_cordons(mirror, core))
             tasks.create_task(counts.run())
             tasks.create_task(context.page_access.follow_node(mirror, options.listen))
-            tasks.create_task(raise_events(Recorder(client, options.node_name), inventory))
-            tasks.create_task(protect_api_server(client.host, inventory.protect))
+            tasks.create_task(raise_events(Recorder(client, options.node_name), core.snapshot))
+            tasks.create_task(protect_api_server(client.host, context.protect))
             connection.client.set(client)
             async for node in mirror.latest.values():
                 connection.node_uid.set(node["metadata"]["uid"] if node else "")
                 if node:
-                    inventory.protect(_node_addresses(node))
+                    context.protect(_node_addresses(node))
     except asyncio.CancelledError:
         await counts.publish_stop()
         raise

@@ -1,4 +1,4 @@
-"""The agent's /metrics, from its counters and the inventory."""
+"""The agent's /metrics, from its counters and the snapshot."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -9,9 +9,7 @@ from prometheus_client.registry import Collector
 from hardpoint._util import counters, metrics
 from hardpoint.api.conditions import Kind
 from hardpoint.config import DEVICES
-from hardpoint.inventory import Snapshot
-from hardpoint.inventory.faults import Fault
-from hardpoint.inventory.table import Table
+from hardpoint.core.snapshot import Fault, Snapshot
 
 GAUGES = {
     "hardpoint_registered": ("1 while the kubelet is listening for this resource.", metrics.REGISTERED),
@@ -23,7 +21,7 @@ GAUGES = {
 }
 
 
-def render(snapshot: Snapshot, table: Table, config_valid: bool, faults: Collection[Fault] = ()) -> bytes:
+def render(snapshot: Snapshot, config_valid: bool) -> bytes:
     # rate() misses a counter's first step unless it starts at 0.
     for name in snapshot.offers:
         for metric in (counters.ALLOCATIONS, counters.ALLOCATION_ERRORS, counters.DURATIONS):
@@ -34,10 +32,10 @@ def render(snapshot: Snapshot, table: Table, config_valid: bool, faults: Collect
     class Agent(Collector):
         def collect(self) -> Iterator[Metric]:
             yield from REGISTRY.collect()
-            yield from _inventory(snapshot, table)
-            yield _faults(faults)
+            yield from _devices(snapshot)
+            yield _faults(snapshot.faults)
             for name, (meaning, gauge) in GAUGES.items():
-                yield _family(GaugeMetricFamily, name, meaning, gauge.copy())  # the loop runs meanwhile
+                yield _family(GaugeMetricFamily, name, meaning, gauge.copy())  # The loop runs meanwhile.
             meaning = "0 while the config file is bad and an older one is in use."
             yield GaugeMetricFamily("hardpoint_config_valid", meaning, config_valid)
             yield from _generic_device_plugin(snapshot)
@@ -54,7 +52,7 @@ def _family(
     return family
 
 
-def _inventory(snapshot: Snapshot, table: Table) -> Iterator[Metric]:
+def _devices(snapshot: Snapshot) -> Iterator[Metric]:
     devices = GaugeMetricFamily("hardpoint_devices", "Devices, by health.", labels=["resource", "health"])
     for name, offer in snapshot.offers.items():
         counts = dict.fromkeys((kind.word for kind in Kind), 0) | {"healthy": len(offer.schedulable)}
@@ -69,9 +67,9 @@ def _inventory(snapshot: Snapshot, table: Table) -> Iterator[Metric]:
         "hardpoint_device_held", "1 for each device that a container holds.", labels=labels
     )
     rows = {
-        (each.resource, each.id, each.api, each.namespace, each.pod, each.container)
-        for each in table
-        if each.pod
+        (*holder.device, holder.api, holder.namespace, holder.pod, holder.container)
+        for holder in snapshot.holders
+        if holder.pod
     }
     for row in sorted(row for row in rows if row[0] in snapshot.offers):
         held.add_metric(row, 1)
@@ -86,8 +84,11 @@ def _faults(faults: Collection[Fault]) -> Metric:
     labels = ["resource", "device", "namespace", "pod", "container", "fault"]
     meaning = "1 for each held device that is lost or unhealthy, or whose container is stale."
     family = GaugeMetricFamily("hardpoint_held_device_fault", meaning, labels=labels)
-    known = ((each.assignment, each.kind) for each in faults if not each.cordoned)
-    for row in sorted({(*a.device, a.namespace, a.pod, a.container, kind) for a, kind in known}):
+    alarming = ((fault.holder, fault.kind) for fault in faults if not fault.cordoned)
+    rows = {
+        (*holder.device, holder.namespace, holder.pod, holder.container, kind) for holder, kind in alarming
+    }
+    for row in sorted(rows):
         family.add_metric(row, 1)
     return family
 
@@ -108,4 +109,5 @@ def _generic_device_plugin(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _totals(counter: Counter) -> dict[str, float]:
-    return {each.labels["resource"]: each.value for family in counter.collect() for each in family.samples}
+    samples = (sample for family in counter.collect() for sample in family.samples)
+    return {sample.labels["resource"]: sample.value for sample in samples}

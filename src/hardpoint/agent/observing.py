@@ -11,8 +11,8 @@ from hardpoint.agent.context import Context
 from hardpoint.api.model import natural_order
 from hardpoint.clients.grpc import RpcError
 from hardpoint.clients.podresources import list_allocatable, socket_path
-from hardpoint.inventory import Snapshot
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
+from hardpoint.core.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def observe(context: Context) -> None:
 
     async def compare_with_kubelet() -> float:
         nonlocal reported
-        snapshot = await context.inventory.until_ready()
+        snapshot = await context.core.until_ready()
         try:
             allocatable = await list_allocatable(options.kubelet_root)
         except RpcError as error:
@@ -46,7 +46,7 @@ async def observe(context: Context) -> None:
     await reconcile(
         f"asking {socket_path(options.kubelet_root)} what the kubelet has",
         compare_with_kubelet,
-        on=[context.inventory.snapshot],
+        on=[context.core.snapshot],
         backoff=Backoff(min(1, options.rescan_interval), options.rescan_interval),
     )
 

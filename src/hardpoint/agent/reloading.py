@@ -98,7 +98,7 @@ class Reloader:
         refuse_new_slips(self._slips, config.slips)
         providers = {key: self._keeping_api(key, provider) for key, provider in config.providers.items()}
 
-        self._context.inventory.configure(providers)
+        self._context.sources.scans.configure(providers)
         self.providers = providers
         self._slips = config.slips
         self._apis |= {key: provider.api for key, provider in providers.items()}

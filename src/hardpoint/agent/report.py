@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -22,14 +22,12 @@ from hardpoint.api.conditions import Kind
 from hardpoint.api.declaration import Declaration
 from hardpoint.api.model import Api, Finding
 from hardpoint.api.provider import Provider, declarations
-from hardpoint.clients.checkpoint import PodDevicesEntry
 from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Options
-from hardpoint.inventory import Assignment, Inventory, Offer, Snapshot
-from hardpoint.inventory.faults import Fault
-from hardpoint.inventory.naming import Naming
+from hardpoint.core.allocations import Holder
+from hardpoint.core.names import name_of
+from hardpoint.core.snapshot import Fault, NodeWarning, Offer, Snapshot
 from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, connect_error
-from hardpoint.kubelet.deviceplugin.specs import names_specs
 from hardpoint.linux.devfs import device_files
 from hardpoint.linux.host import Host
 
@@ -70,15 +68,15 @@ class Served(_Fields, frozen=True):
 
     @property
     def healthy(self) -> set[str]:
-        return {id for each in self.replicas if not each.problem for id in each.ids}
+        return {id for replicas in self.replicas if not replicas.problem for id in replicas.ids}
 
     @property
     def problems(self) -> dict[tuple[Kind, str], list[str]]:
         """The IDs of all but the healthy, by kind and message."""
         grouped: dict[tuple[Kind, str], list[str]] = defaultdict(list)
-        for each in self.replicas:
-            if each.problem:
-                grouped[each.kind, each.problem] += each.ids
+        for replicas in self.replicas:
+            if replicas.problem:
+                grouped[replicas.kind, replicas.problem] += replicas.ids
         return dict(grouped)
 
 
@@ -94,7 +92,7 @@ class Report(_Fields, frozen=True):
     resources: dict[str, Served] = {}
     files: dict[str, File] = {}
     directories: dict[str, list[str]] = {}  # the device files in each one that is granted
-    holds: list[Assignment] = []
+    holds: list[Holder] = []
     unlisted: dict[str, str] = {}  # by RESOURCE/ID: the names of held devices that `resources` lacks
     holds_known: bool = False
     stale: list[Fault] = []
@@ -102,7 +100,7 @@ class Report(_Fields, frozen=True):
     capacity: dict[str, int] = {}
     labels: dict[str, str] = {}
     missing: dict[str, str] = {}
-    warnings: list[str] = []
+    warnings: list[NodeWarning] = []
     findings: list[Finding] = []  # the providers' own
     traits: dict[str, int] = {}  # for their checks of a pod
     unready: list[str] = []
@@ -121,40 +119,38 @@ class Report(_Fields, frozen=True):
 
     def modes(self, path: str) -> dict[str, File]:
         """Of the device files that a grant of this path gives."""
-        return {each: self.files[each] for each in self.directories.get(path, [path]) if each in self.files}
+        return {file: self.files[file] for file in self.directories.get(path, [path]) if file in self.files}
 
 
 def survey(
     options: Options,
-    inventory: Inventory,
+    snapshot: Snapshot,
     providers: Mapping[str, Provider],
     unready: list[str],
     config_refusal: str = "",
 ) -> Report:
     """Blocks."""
-    snapshot, host = inventory.snapshot.value, Host(options.host_root, options.state_dir)
+    host = Host(options.host_root, options.state_dir)
     directory = PluginDirectory(options.plugin_directory, options.kubelet_root)
     directory.look()
-    granted = inventory.tracker.checkpoint.value
-    naming, offers = inventory.naming, snapshot.offers
-    resources = {name: _served(offer, directory, granted, naming) for name, offer in sorted(offers.items())}
-    paths = {path for served in resources.values() for each in served.replicas for path in each.files}
+    offers = snapshot.offers
+    resources = {name: _served(snapshot, offer, directory) for name, offer in sorted(offers.items())}
+    paths = {path for served in resources.values() for replicas in served.replicas for path in replicas.files}
     directories = dict(_directories(host, paths))
     ours = resources.keys() | snapshot.missing.keys()
-    holds = sorted(each for each in inventory.assignments.value if each.resource in ours)
+    holds = sorted(holder for holder in snapshot.holders if holder.resource in ours)
+    unlisted = [
+        hold for hold in holds if hold.resource not in offers or hold.id not in offers[hold.resource].devices
+    ]
     root_error = connect_error(socket_path(options.kubelet_root))
     return Report(
         resources=resources,
         files=dict(_files(host, paths.union(*directories.values()))),
         directories=directories,
         holds=holds,
-        unlisted={
-            "/".join(each.device): str(naming.of(*each.device))
-            for each in holds
-            if each.resource not in offers or each.id not in offers[each.resource].devices
-        },
-        stale=sorted(each for each in inventory.faults.value if each.kind == "stale"),
-        holds_known=inventory.assignments.value.known,
+        unlisted={"/".join(hold.device): str(snapshot.name_of(*hold.device)) for hold in unlisted},
+        stale=sorted(fault for fault in snapshot.faults if fault.kind == "stale"),
+        holds_known=snapshot.held.known,
         capacity=dict(snapshot.node.capacity),
         labels=dict(snapshot.node.labels),
         missing=dict(snapshot.missing),
@@ -203,46 +199,45 @@ class Reporter:
             self._lock.release()
 
 
-def _served(
-    offer: Offer, directory: PluginDirectory, granted: Sequence[PodDevicesEntry], naming: Naming
-) -> Served:
+def _served(snapshot: Snapshot, offer: Offer, directory: PluginDirectory) -> Served:
     resource = offer.resource
-    grouped = defaultdict(list)
-    for device, name in zip(resource.devices, naming.of_each(resource.name, resource.devices), strict=True):
-        grouped[offer.condition(device.id), device.grant.nodes, name].append(device.id)
+    has_filesystems = any(device.grant.filesystems for device in resource.devices)
+    holders = (held for held in snapshot.allocations if held.resource == resource.name and held.is_active)
     return Served(
         api=offer.api,
-        replicas=[
-            Replicas(
-                ids,
-                condition.message,
-                {node.host_path: node.permissions for node in nodes},
-                condition.kind,
-                name,
-            )
-            for (condition, nodes, name), ids in grouped.items()
-        ],
+        replicas=_replicas(snapshot, offer),
         needs=dict(resource.needs),
         unusable=resource.unusable,
-        cdi=offer.api == "dra"
-        or offer.container_owns
-        or any(device.grant.filesystems for device in resource.devices),
+        cdi=offer.api == "dra" or offer.container_owns or has_filesystems,
         shared=any(device.capacities for device in resource.devices),
         container_owns=offer.container_owns,
-        other_owner=[
-            id
-            for each in granted
-            if each.resource_name == resource.name and names_specs(each) != offer.container_owns
-            for id in each.ids
-        ],
+        other_owner=[allocation.id for allocation in holders if allocation.owned != offer.container_owns],
         left_to=directory.replaced_plugin(resource) or "",
     )
+
+
+def _replicas(snapshot: Snapshot, offer: Offer) -> list[Replicas]:
+    resource, grouped = offer.resource.name, defaultdict(list)
+    for device in offer.resource.devices:
+        name = (
+            snapshot.name_of(resource, device.id)
+            if (resource, device.id) in snapshot.held
+            else name_of(device)
+        )
+        grouped[offer.condition(device.id), device.grant.nodes, str(name)].append(device.id)
+    return [
+        Replicas(
+            ids, condition.message, {node.host_path: node.permissions for node in nodes}, condition.kind, name
+        )
+        for (condition, nodes, name), ids in grouped.items()
+    ]
 
 
 def _directories(host: Host, paths: set[str]) -> Iterator[tuple[str, list[str]]]:
     for path in sorted(paths):
         with contextlib.suppress(OSError):
-            if (status := host.stat(path)) and stat.S_ISDIR(status.st_mode):
+            status = host.stat(path)
+            if status and stat.S_ISDIR(status.st_mode):
                 yield path, [file for file, _ in device_files(host, path) if file == printable(file)]
 
 

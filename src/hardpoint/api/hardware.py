@@ -1,4 +1,4 @@
-"""The hardware behind a grant."""
+"""What a grant's holder can reach on this host."""
 
 import contextlib
 import os
@@ -21,38 +21,46 @@ _ONE_USER = re.compile(r"/(tty[A-Za-z]+|rfcomm|bus/usb/[0-9]+/|vfio/|vfio/noiomm
 
 def hardware_of(grant: Grant, host: Host) -> tuple[Hardware, ...]:
     """That of its device files. Mounts beside them are libraries or settings, and so do not count."""
-    return hardware_at([each.host_path for each in grant.nodes or grant.mounts], host, walk=bool(grant.nodes))
+    paths = [item.host_path for item in grant.nodes or grant.mounts]
+    return hardware_at(paths, host, walk=bool(grant.nodes))
 
 
 def hardware_at(paths: Iterable[str], host: Host, walk: bool = True) -> tuple[Hardware, ...]:
     found = []
     for path in paths:
-        with contextlib.suppress(OSError, ValueError):  # the runtime cannot open it either
-            if status := host.stat(path):
-                found.append(_identify(host.resolve(path) or path, status, host))
-            if walk and status and stat.S_ISDIR(status.st_mode):
-                # To grant a whole directory is to share it with the entries that name its files.
-                files = (
-                    _identify(file, each, host)
-                    for file, _ in device_files(host, path)
-                    if (each := host.stat(file))
-                )
-                found += (replace(each, shareable=True, companion=True) for each in files)
+        with contextlib.suppress(OSError, ValueError):  # The runtime cannot open it either.
+            status = host.stat(path)
+            if status is None:
+                continue
+            found.append(numbers_of(host.resolve(path) or path, status, host))
+            if walk and stat.S_ISDIR(status.st_mode):
+                found += _in_directory(path, host)
     return tuple(dict.fromkeys(found))
+
+
+def _in_directory(directory: str, host: Host) -> list[Hardware]:
+    """To grant a whole directory is to share it with the entries that name its files."""
+    paths = [path for path, _ in device_files(host, directory)]
+    return [replace(piece, shareable=True, companion=True) for piece in hardware_at(paths, host, walk=False)]
 
 
 def behind(device: UsbDevice, host: Host) -> tuple[Hardware, ...]:
     """Whoever has the bus node can take the device from its drivers, though their files are not granted."""
-    files = hardware_at((path for kind in get_args(NodeKind) for path in device.nodes(host, kind)), host)
-    return tuple(replace(each, shareable=False, inode=0) for each in files)
+    paths = [path for kind in get_args(NodeKind) for path in device.nodes(host, kind)]
+    return tuple(replace(piece, shareable=False, inode=0) for piece in hardware_at(paths, host))
 
 
-def _identify(path: str, status: os.stat_result, host: Host) -> Hardware:
+def plug_of(device: UsbDevice) -> Hardware:
+    """Each plug gets a new number on its bus, so this tells a stick from the next one in its port."""
+    return Hardware("usb", f"{device.port} {device.node.removeprefix('/dev/bus/usb/')}")
+
+
+def numbers_of(path: str, status: os.stat_result, host: Host) -> Hardware:
+    """A file that is no device has only its real path to go by."""
     numbers = f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
     if stat.S_ISBLK(status.st_mode):
         return Hardware("block", numbers, shareable=True, inode=status.st_ino)
     if not stat.S_ISCHR(status.st_mode):
         return Hardware("file", printable(path), not _ONE_USER.search(path), inode=status.st_ino)
-    # The second name is the kernel's own.
     one_user = _ONE_USER.search(path) or _ONE_USER.search(host.resolve(f"/sys/dev/char/{numbers}") or "")
     return Hardware("char", numbers, not one_user, inode=status.st_ino)

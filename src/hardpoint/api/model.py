@@ -11,6 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hardpoint._util.errors import HardpointError
+from hardpoint.api.identity import DeviceFile
+from hardpoint.api.identity import Hardware as Hardware
 
 Api = Literal["device-plugin", "dra"]
 
@@ -31,7 +33,7 @@ class DeviceNode(Struct, frozen=True):
     host_path: str
     container_path: str = ""  # empty: the host path
     permissions: str = "rw"
-    # A replug may change host_path under the same device ID. Restarted containers then follow it.
+    # A replug may give this file another host path. Restarted containers then follow it.
     moves: bool = False
     # If another file has its container path, it takes this text and the first free number from 1.
     series: str = ""
@@ -121,19 +123,6 @@ def _numbered(grants: Iterable[Grant]) -> Iterator[Grant]:
     return (replace(grant, nodes=tuple(map(placed, grant.nodes))) for grant in grants)
 
 
-class Hardware(Struct, frozen=True, order=True, array_like=True):
-    """Something of the node's that a holder can reach, whatever the device is called. Also stored."""
-
-    kind: Literal["char", "block", "file", "usb", "pci", "net"]
-    name: str  # such as 188:0, or 0000:3b:00.0
-    shareable: bool = False  # other resources may hand it out at the same time
-    companion: bool = False  # several devices are meant to have it, each beside hardware of its own
-    inode: int = 0  # of its file, if that is granted: a replug makes a new one, whatever its numbers
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.name}"
-
-
 class Device(Struct, frozen=True):
     """One unit that a pod can ask for. To share hardware, list it several times under different IDs."""
 
@@ -148,6 +137,8 @@ class Device(Struct, frozen=True):
     # Set by the agent, on a claim's device of an `attached` resource: the opaque parameters that apply to it,
     # as JSON data. The class's come first.
     parameters: tuple[Any, ...] = ()
+    # Set by the agent: the file that each host path of the grant leads to.
+    files: Mapping[str, DeviceFile] = EMPTY
 
     @property
     def healthy(self) -> bool:
@@ -239,7 +230,8 @@ class Held(Struct, frozen=True):
     attachments: Mapping[str, Attachment] = EMPTY  # by device ID
     # IP addresses that the node itself must keep or reach: its own and the API server's, as far as known.
     lifelines: tuple[str, ...] = ()
-    # By resource and ID, in resources that have a holder: what each ID stood for before this scan.
+    # By resource and ID, in resources that have a holder: what each ID stood for before this scan. For a
+    # held ID, that is the hardware that its pod was given, wherever it is now.
     hardware: Mapping[tuple[str, str], tuple[Hardware, ...]] = EMPTY
 
     def __contains__(self, device: tuple[str, str]) -> bool:

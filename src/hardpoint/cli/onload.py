@@ -21,7 +21,7 @@ def _shared_flags(command: F) -> F:
 
 
 def _prepare(in_pod: bool, settings: dict[str, Any]) -> tuple["Machine", Options]:
-    from hardpoint.agent.once import check_host_root
+    from hardpoint.agent.context import check_host_root
     from hardpoint.onload_installer import Machine
 
     if in_pod and settings["host_root"]:

@@ -10,12 +10,12 @@ import yaml
 
 from hardpoint._util import logs
 from hardpoint._util.errors import ConfigError, HardpointError
-from hardpoint.agent.once import look_now
+from hardpoint.agent.context import look_now
 from hardpoint.api.model import Device
 from hardpoint.cli import options
 from hardpoint.cli.terminal import print_document, print_line, print_table, print_warnings, text
 from hardpoint.config import Config, Source
-from hardpoint.inventory import Offer, Snapshot
+from hardpoint.core.snapshot import Offer, Snapshot
 from hardpoint.linux.host import Host
 from hardpoint.linux.quantity import format_binary
 from hardpoint.providers import installed
@@ -42,8 +42,8 @@ def command(output: str, instance_type: str | None, **flags: Any) -> None:
     """Print what the agent would advertise, and why not."""
     config = Source.from_flags(installed, flags).load()
     logs.configure("warning", config.options.log_format)
-    snapshot = look_now(config).snapshot.value
-    warnings = [*config.warnings, *snapshot.warnings]
+    snapshot = look_now(config)
+    warnings = [*config.warnings, *map(str, snapshot.warnings)]
     if output in ("json", "yaml"):
         print_document(_as_json(snapshot, warnings), output)
         return

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from hardpoint._util import logs
 from hardpoint._util.aio import in_daemon_thread
 from hardpoint._util.errors import ConfigError, HardpointError
-from hardpoint.agent.once import look
+from hardpoint.agent.context import look
 from hardpoint.agent.report import Replicas, Report, Served, survey
 from hardpoint.api.conditions import Kind
 from hardpoint.cli import options
@@ -19,7 +19,7 @@ from hardpoint.cli.cluster.fleet import Fleet, Progress, fetch_reports, no_progr
 from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import Client
 from hardpoint.config import Config, Options, Source
-from hardpoint.inventory.names import unnamed
+from hardpoint.core.names import unnamed
 from hardpoint.providers import installed
 
 
@@ -80,8 +80,8 @@ def _is_a_node(settings: Options) -> bool:
 
 async def report_here(config: Config) -> Report:
     """What an agent with this config would report of this machine."""
-    inventory = await look(config)
-    surveying = in_daemon_thread(lambda: survey(config.options, inventory, config.providers, []))
+    snapshot = await look(config)
+    surveying = in_daemon_thread(lambda: survey(config.options, snapshot, config.providers, []))
     try:
         report = await asyncio.wait_for(surveying, 2 * config.options.scan_timeout)
     except TimeoutError:

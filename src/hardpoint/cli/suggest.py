@@ -13,7 +13,7 @@ from hardpoint._util.logs import printable
 from hardpoint.cli import options
 from hardpoint.cli.terminal import print_document
 from hardpoint.config import Options
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 from hardpoint.suggest import Suggestion, Suggestions
 
 if TYPE_CHECKING:
@@ -47,12 +47,12 @@ def command(output: str, **flags: Any) -> None:
 
 
 async def _gather(scope: "Scope") -> Suggestions:
-    from hardpoint.agent.once import look
+    from hardpoint.agent.context import look
     from hardpoint.suggest.finding import find
 
     if scope.on_node:
-        inventory = await look(scope.config)
-        return find(inventory.snapshot.value.offers, scope.options)
+        snapshot = await look(scope.config)
+        return find(snapshot.offers, scope.options)
     if len(scope.nodes) > 1:
         raise ConfigError("suggest looks at one node; give --node once")
     node = options.node_name(scope.nodes[0]) if scope.nodes else ""

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from google.protobuf.message import DecodeError
 
-from hardpoint.clients.proto.deviceplugin_pb2 import ContainerAllocateResponse, DeviceSpec
+from hardpoint.clients.proto.deviceplugin_pb2 import ContainerAllocateResponse
 
 CHECKPOINT = "kubelet_internal_checkpoint"
 
@@ -23,14 +23,11 @@ class PodDevicesEntry(msgspec.Struct, frozen=True, rename="pascal"):
         return [id for ids in self.device_ids.values() for id in ids]
 
     @property
-    def devices(self) -> list[DeviceSpec]:
+    def response(self) -> ContainerAllocateResponse:
+        """Empty if it cannot be read."""
         with contextlib.suppress(DecodeError):
-            return list(ContainerAllocateResponse.FromString(self.alloc_resp or b"").devices)
-        return []
-
-    @property
-    def host_paths(self) -> list[str]:
-        return [each.host_path for each in self.devices]
+            return ContainerAllocateResponse.FromString(self.alloc_resp or b"")
+        return ContainerAllocateResponse()
 
 
 class _Data(msgspec.Struct, rename="pascal"):

@@ -1,6 +1,7 @@
 """Pods' sandboxes, network namespaces and containers, from containerd or CRI-O."""
 
 import os
+import time
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from hardpoint._util.errors import HardpointError
 from hardpoint.api.model import Sandbox
 from hardpoint.clients.grpc import RpcError, Service, dial
 from hardpoint.clients.proto import cri_pb2 as wire
+from hardpoint.linux.host import uptime
 
 RUNTIME = Service(wire.DESCRIPTOR, "RuntimeService")
 SOCKETS = ("/run/containerd/containerd.sock", "/var/run/crio/crio.sock")
@@ -43,8 +45,8 @@ class ContainerRuntime:
     async def ready_sandboxes(self) -> list[wire.PodSandbox]:
         """Newest first. Raises RpcError."""
         reply = await self._call("ListPodSandbox", wire.ListPodSandboxRequest())
-        ready = [each for each in reply.items if each.state == wire.SANDBOX_READY]
-        return sorted(ready, key=lambda each: -each.created_at)
+        ready = [sandbox for sandbox in reply.items if sandbox.state == wire.SANDBOX_READY]
+        return sorted(ready, key=lambda sandbox: sandbox.created_at, reverse=True)
 
     async def sandbox(self, listed: wire.PodSandbox) -> Sandbox | None:
         """None for a pod on the node's network. Raises HardpointError."""
@@ -59,7 +61,7 @@ class ContainerRuntime:
         labels = {"io.kubernetes.pod.uid": pod_uid, "io.kubernetes.container.name": name}
         request = wire.ListContainersRequest(filter=wire.ContainerFilter(label_selector=labels))
         reply = await self._call("ListContainers", request)
-        return [each for each in reply.containers if each.state == wire.CONTAINER_RUNNING]
+        return [container for container in reply.containers if container.state == wire.CONTAINER_RUNNING]
 
     async def stop(self, container_id: str, grace_seconds: int) -> None:
         """Returns once it has ended. Raises RpcError."""
@@ -73,6 +75,11 @@ class ContainerRuntime:
                 return await RUNTIME.call(channel, method, request, seconds)
         except RpcError as error:
             raise RpcError(f"asking the container runtime at {path}: {error}; check --cri-socket") from error
+
+
+def created_at(container: wire.Container) -> float:
+    """In seconds after boot."""
+    return uptime() - (time.time() - container.created_at / 1e9)
 
 
 def sandbox_at(listed: wire.PodSandbox, path: str) -> Sandbox | None:

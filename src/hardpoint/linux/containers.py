@@ -1,15 +1,20 @@
-"""Pods' running containers, from /proc. Anyone may read these files, so it needs no privilege."""
+"""Pods' running containers, from /proc. Anyone may read these files, so it needs no privilege.
 
+Each function raises OSError if it cannot tell, since "not running" frees a pod's hardware.
+"""
+
+import errno
 import os
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from hardpoint.linux.host import Host
-
 # The kubelet mounts a termination log into each container, from a directory with the pod's UID and its name.
 _TERMINATION_LOG = re.compile(r"^\S+ \S+ \S+ \S*/pods/([^/ ]+)/containers/([^/ ]+)/", re.MULTILINE)
 _CONTAINER_ID = re.compile("[0-9a-f]{64}")
+# The process has ended or is a zombie, or a security module hides it for good.
+_NO_SUCH_PROCESS = (errno.ENOENT, errno.ESRCH, errno.EINVAL, errno.ENODEV, errno.EACCES, errno.EPERM)
+_START_TIME_FIELD = 19  # counted from the one after the command's name
 
 
 class Process(NamedTuple):
@@ -17,21 +22,52 @@ class Process(NamedTuple):
     pid: str
 
 
-def process(host: Host, pid: str) -> Process | None:
-    fields = (host.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
-    return Process(int(fields[19]) / os.sysconf("SC_CLK_TCK"), pid) if len(fields) > 19 else None
-
-
-def running_containers(host: Host) -> dict[tuple[str, str], Process] | None:
+def running_containers(host_root: str) -> dict[tuple[str, str], Process] | None:
     """By pod UID and container name: each one's first process. None if this /proc is not a node's."""
     by_cgroup = defaultdict(list)
-    for pid in filter(str.isdigit, host.listdir("/proc")):
-        if _CONTAINER_ID.search(cgroup := host.read(f"/proc/{pid}/cgroup") or ""):
+    for pid in _pids(host_root):
+        cgroup = _read(host_root, pid, "cgroup")
+        if _CONTAINER_ID.search(cgroup):
             by_cgroup[cgroup].append(pid)
     containers: dict[tuple[str, str], Process] = {}
     for pids in by_cgroup.values():
-        processes = sorted(filter(None, (process(host, pid) for pid in pids)))
-        mounts = next(filter(None, (host.read(f"/proc/{each.pid}/mountinfo") for each in processes)), "")
-        if log := _TERMINATION_LOG.search(mounts):
-            containers[log[1], log[2]] = min(processes[0], containers.get((log[1], log[2]), processes[0]))
-    return containers if by_cgroup and all(each.pid != "1" for each in containers.values()) else None
+        processes = sorted(filter(None, (_process(host_root, pid) for pid in pids)))
+        mount_tables = (_read(host_root, process.pid, "mountinfo") for process in processes)
+        log = _TERMINATION_LOG.search(next(filter(None, mount_tables), ""))
+        if log:
+            key = log[1], log[2]
+            containers[key] = min(processes[0], containers.get(key, processes[0]))
+    is_a_containers_own = any(process.pid == "1" for process in containers.values())
+    return None if is_a_containers_own or not by_cgroup else containers
+
+
+def is_running(host_root: str, process: Process) -> bool:
+    return _process(host_root, process.pid) == process
+
+
+def runs_cri_o(host_root: str) -> bool:
+    return any(_read(host_root, pid, "comm") == "crio\n" for pid in _pids(host_root))
+
+
+def _pids(host_root: str) -> list[str]:
+    try:
+        return [name for name in os.listdir(os.path.join(host_root, "proc")) if name.isdigit()]
+    except FileNotFoundError:
+        return []
+
+
+def _process(host_root: str, pid: str) -> Process | None:
+    fields = _read(host_root, pid, "stat").rpartition(")")[2].split()
+    if len(fields) <= _START_TIME_FIELD:
+        return None
+    return Process(int(fields[_START_TIME_FIELD]) / os.sysconf("SC_CLK_TCK"), pid)
+
+
+def _read(host_root: str, pid: str, name: str) -> str:
+    try:
+        with open(os.path.join(host_root, "proc", pid, name), errors="replace") as file:
+            return file.read()
+    except OSError as error:
+        if error.errno in _NO_SUCH_PROCESS:
+            return ""
+        raise

@@ -1,5 +1,6 @@
 """USB devices, from sysfs."""
 
+import functools
 import re
 import threading
 import time
@@ -17,9 +18,8 @@ _KINDS = {
     "video": ("/dev", r"video\d+"),
     "input": ("/dev/input", r"event\d+"),
 }
-
-
-_CENSUS_SECONDS = 0.25  # shorter than the wait for the second scan that follows each change
+_MAX_STRING = 64
+_LISTING_SECONDS = 0.25  # This is shorter than the wait for the second scan that follows each change.
 
 
 class UsbDevice:
@@ -29,14 +29,27 @@ class UsbDevice:
         self.vendor = vendor  # 0403
         self.product = product
         self._root = root_of(host)
-        self._serial: str | None = None
+        bus_node = host.stat(node)
+        self._plugged_at = bus_node.st_ctime_ns if bus_node else time.time_ns()
 
     @property
     def serial(self) -> str:
-        """Read only when asked for: the read blocks while a device does not answer."""
-        if self._serial is None:
-            self._serial = Host(self._root).read(f"{_DEVICES}/{self.port}/serial") or ""
-        return self._serial
+        """It is read only when asked for, since the read blocks while a device does not answer."""
+        return self._string("serial")
+
+    @property
+    def title(self) -> str:
+        """What it calls itself, such as "Sonoff Zigbee 3.0 at port 1-2"."""
+        maker = " ".join(self._string("manufacturer").split())[:_MAX_STRING]
+        name = " ".join(self._string("product").split())[:_MAX_STRING]
+        if not name:
+            name = f"USB device {self.vendor}:{self.product}"
+        elif maker and maker.split()[0].lower() not in name.lower():
+            name = f"{maker} {name}"
+        return f"{name} at port {self.port}"
+
+    def _string(self, name: str) -> str:
+        return _read_once(self._root, f"{_DEVICES}/{self.port}/{name}", self.node, self._plugged_at)
 
     def nodes(self, host: Host, kind: NodeKind) -> list[str]:
         """Its device files, in interface order, and none of a device behind it if it is a hub."""
@@ -61,31 +74,43 @@ class UsbDevice:
         return [f"{directory}/{name}" for name in found if name in in_dev]
 
 
-_counting = threading.Lock()
-_census: tuple[object, float, list[UsbDevice]] = None, 0.0, []
+@functools.lru_cache(maxsize=1024)
+def _read_once(root: str, path: str, *plug: object) -> str:
+    """Each string is read once for each plug, so that a device which hangs later holds up no scan."""
+    return Host(root).read(path) or ""
+
+
+_listing_lock = threading.Lock()
+_last_listing: tuple[object, float, list[UsbDevice]] = None, 0.0, []
 
 
 def usb_devices(host: Host) -> list[UsbDevice]:
     """Scans that run at the same moment share one reading, as a plug starts one for each entry."""
-    global _census
-    ports, buses = host.listdir(_DEVICES), host.glob("/dev/bus/usb/*")
-    # sysfs sends no events; looking in /dev makes a plug cause a scan.
-    nodes = [(host.listdir(bus), (status := host.stat(bus)) and status.st_mtime_ns) for bus in buses]
-    state = root_of(host), ports, buses, nodes
-    with _counting:
-        if state != _census[0] or time.monotonic() > _census[1]:
-            found = filter(None, (_read(host, port) for port in ports if ":" not in port))  # not interfaces
-            devices = sorted(found, key=lambda each: each.node)
-            _census = state, time.monotonic() + _CENSUS_SECONDS, devices
-        return list(_census[2])
+    global _last_listing
+    ports = host.listdir(_DEVICES)
+    # sysfs sends no inotify events. Looking in /dev makes a plug cause a scan.
+    buses = [(bus, host.listdir(bus), host.stat(bus)) for bus in host.glob("/dev/bus/usb/*")]
+    changes = [(bus, names, status and status.st_mtime_ns) for bus, names, status in buses]
+    state = root_of(host), ports, changes
+    with _listing_lock:
+        last_state, expires, devices = _last_listing
+        if state != last_state or time.monotonic() > expires:
+            found = [usb_device_at(host, port) for port in ports if ":" not in port]  # Interfaces have a ':'.
+            devices = sorted(filter(None, found), key=lambda device: device.node)
+            _last_listing = state, time.monotonic() + _LISTING_SECONDS, devices
+        return list(devices)
 
 
-def _read(host: Host, port: str) -> UsbDevice | None:
-    at = f"{_DEVICES}/{port}"
-    vendor, product = host.read(f"{at}/idVendor"), host.read(f"{at}/idProduct")
-    bus, number = host.read_int(f"{at}/busnum"), host.read_int(f"{at}/devnum")
+def usb_device_at(host: Host, port: str) -> UsbDevice | None:
+    directory = f"{_DEVICES}/{port}"
+    vendor, product = host.read(f"{directory}/idVendor"), host.read(f"{directory}/idProduct")
+    bus, number = host.read_int(f"{directory}/busnum"), host.read_int(f"{directory}/devnum")
     if not (vendor and product and bus is not None and number is not None):
         return None
-    return UsbDevice(
-        host, f"/dev/bus/usb/{bus:03}/{number:03}", port, vendor.zfill(4).lower(), product.zfill(4).lower()
-    )
+    node = f"/dev/bus/usb/{bus:03}/{number:03}"
+    return UsbDevice(host, node, port, vendor.zfill(4).lower(), product.zfill(4).lower())
+
+
+def usb_directory(host: Host, device: UsbDevice) -> str:
+    """Its directory under /sys/devices; empty once it has gone."""
+    return host.resolve(f"{_DEVICES}/{device.port}") or ""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hardpoint.api.hardware import hardware_at
 from hardpoint.api.model import Held
 from hardpoint.config import Options
-from hardpoint.inventory import Offer
+from hardpoint.core.snapshot import Offer
 from hardpoint.linux.host import Host
 from hardpoint.linux.usb import usb_devices
 from hardpoint.providers.files import DeviceFiles

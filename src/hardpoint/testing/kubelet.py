@@ -19,7 +19,7 @@ from hardpoint.clients.grpc import Listener, RpcError
 from hardpoint.clients.podresources import POD_RESOURCES, socket_path
 from hardpoint.clients.proto import deviceplugin_pb2 as wire
 from hardpoint.clients.proto import podresources_pb2 as pods_wire
-from hardpoint.inventory.limits import MAX_LIST_BYTES
+from hardpoint.core.limits import MAX_LIST_BYTES
 from hardpoint.kubelet.deviceplugin.server import DEVICE_PLUGIN, REGISTRATION
 
 _CALL_SECONDS = 30

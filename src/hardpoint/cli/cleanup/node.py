@@ -9,7 +9,7 @@ from hardpoint.agent.page_access import KEY_ANNOTATION
 from hardpoint.api.model import NodeFacts
 from hardpoint.clients.kube import ApiError, Client, Object, url
 from hardpoint.controllers.node.facts import PUBLISHED, plan, published_keys, served_resources
-from hardpoint.inventory.cordons import PREFIX
+from hardpoint.core.cordons import PREFIX
 
 _POLL_SECONDS = 2
 _TIMEOUT_SECONDS = 420  # This is the kubelet's five minutes, with room to spare.

@@ -9,23 +9,23 @@ from pathlib import Path
 
 from hardpoint._util.errors import HardpointError
 from hardpoint.agent.api_server import why_no_api_server
-from hardpoint.agent.once import look
+from hardpoint.agent.context import look
 from hardpoint.api.provider import declarations
 from hardpoint.cli.cleanup import node
-from hardpoint.clients.cdi import SIGNATURE
 from hardpoint.clients.kube import ApiError, Client
 from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Config, Options
+from hardpoint.controllers import stored
 from hardpoint.controllers.node.facts import PUBLISHED
-from hardpoint.inventory import Inventory, memory
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
+from hardpoint.core.snapshot import Snapshot
+from hardpoint.kubelet.cdi import PLUGIN_SPEC_PREFIX, SIGNATURE
 from hardpoint.kubelet.deviceplugin import device_info
 from hardpoint.kubelet.deviceplugin.directory import SOCKET_PREFIX, PluginDirectory, answers
-from hardpoint.kubelet.deviceplugin.links import LINKS, Links
-from hardpoint.kubelet.deviceplugin.specs import SPEC_PREFIX, names_specs
 from hardpoint.kubelet.dra import leftovers
 from hardpoint.kubelet.dra.paths import DraPaths
 from hardpoint.linux.host import Host
+from hardpoint.loop import LINKS
 from hardpoint.ports.attach import records
 from hardpoint.providers import installed
 
@@ -51,10 +51,10 @@ class Cleanup:
         directory.look()
         paths = _files_left_behind(options, directory, self._leftovers)
         self._refuse_while_running(paths)
-        inventory = await look(self._config)
-        resources, handed_back = _resources(inventory, directory)
-        self._refuse_while_held(inventory, resources)
-        paths += device_info.left_behind(options.host_root, inventory.assignments.value.devices)
+        snapshot = await look(self._config)
+        resources, handed_back = _resources(snapshot, directory)
+        self._refuse_while_held(snapshot, resources)
+        paths += device_info.left_behind(options.host_root, snapshot.held.devices)
 
         why = why_no_api_server(options)
         if why:
@@ -96,22 +96,20 @@ class Cleanup:
     def _is_ours(self, resource: str) -> bool:
         return resource in self._names or resource.partition("/")[0] in self._domains
 
-    def _refuse_while_held(self, inventory: Inventory, resources: set[str]) -> None:
-        if not inventory.assignments.value.known:
+    def _refuse_while_held(self, snapshot: Snapshot, resources: set[str]) -> None:
+        if not snapshot.held.known:
             path = socket_path(self._options.kubelet_root)
             raise HardpointError(
                 f"cannot tell whether pods hold devices, as {path} does not answer; "
                 "start the kubelet, or check --kubelet-root"
             )
         # One that has left the config may still be held through a link or spec of ours, or be in its pod.
-        resources = resources | {record.resource for record in records.recorded(self._options)}
-        resources |= {
-            entry.resource_name for entry in inventory.tracker.checkpoint.value if names_specs(entry)
-        }
+        ours = (allocation.resource for allocation in snapshot.allocations if allocation.ours)
+        resources = resources.union(ours)
         holders = {
-            f"pod {hold.namespace}/{hold.pod} ({hold.resource})"
-            for hold in inventory.assignments.value
-            if hold.container and (hold.resource in resources or Links(self._options, hold.resource).exist())
+            f"{holder} ({holder.resource})"
+            for holder in snapshot.holders
+            if holder.container and holder.resource in resources
         }
         holders |= {f"claim {claim}" for claim in leftovers.prepared_claims(self._options)}
         if holders:
@@ -169,9 +167,8 @@ class Cleanup:
         self._say(f"would {verb} {what}" if self._dry_run else f"{past} {what}")
 
 
-def _resources(inventory: Inventory, directory: PluginDirectory) -> tuple[set[str], set[str]]:
+def _resources(snapshot: Snapshot, directory: PluginDirectory) -> tuple[set[str], set[str]]:
     """The config's resources: our own, and those that a replaced plugin serves again."""
-    snapshot = inventory.snapshot.value
     handed_back = {
         name for name, offer in snapshot.offers.items() if directory.replaced_plugin(offer.resource)
     }
@@ -184,13 +181,13 @@ def _files_left_behind(options: Options, directory: PluginDirectory, declared: I
     found = [Path(directory.path, name) for name in directory.named([f"{SOCKET_PREFIX}*.sock"])]
     found += leftovers.files(options)
     found += filter(_is_signed, Path(options.cdi_dir).glob("*.yaml"))
-    found += Path(options.cdi_dir).glob(f"*{SPEC_PREFIX}*")
+    found += Path(options.cdi_dir).glob(f"*{PLUGIN_SPEC_PREFIX}*")
     found += state.glob(f"{LINKS}/*/*")
     for pattern in (
         f"{records.FILE}.damaged-*",
         f".{records.FILE}.partial",
-        f"*{memory.FILE}*",
-        f"*{memory.CORDONS}*",
+        f"*{stored.HARDWARE}*",
+        f"*{stored.CORDONS}*",
     ):
         found += state.glob(pattern)
     return found + [state / name for name in declared if os.path.lexists(state / name)]

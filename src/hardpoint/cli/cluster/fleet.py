@@ -28,7 +28,7 @@ from hardpoint.cli.cluster.agents import (
 )
 from hardpoint.cli.cluster.objects import Object, full_name, name_of, namespace_of, phase, requested
 from hardpoint.clients.kube import ApiError, Client, url
-from hardpoint.inventory import cordons
+from hardpoint.core.snapshot import WarningReason
 
 DRA = "/apis/resource.k8s.io/v1"
 
@@ -255,7 +255,7 @@ def _merge_pair(first: Report, second: Report) -> Report:
             resources[name] = served
     # Each agent reads all of the Node's cordons, and warns of those whose hardware is the other's.
     of_one_only = set(first.warnings) ^ set(second.warnings)
-    mistaken = {warning for warning in of_one_only if warning.startswith(cordons.WARNING)}
+    mistaken = {warning for warning in of_one_only if warning.reason is WarningReason.CORDON}
     first_has_error = first.kubelet.plugin_error or first.kubelet.root_error
     return replace(
         both,

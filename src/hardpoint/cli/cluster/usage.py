@@ -29,8 +29,7 @@ from hardpoint.cli.cluster.objects import (
     requested,
     sliced_devices,
 )
-from hardpoint.inventory.changes import abridged
-from hardpoint.inventory.names import some, unnamed
+from hardpoint.core.names import abridged, some, unnamed
 from hardpoint.linux.quantity import format_binary
 
 _HOLDERS_SHOWN = 8
@@ -169,7 +168,7 @@ def _holder(who: _Who, count: int, ids: list[str], resource: str, report: Report
 
 def _why_stale(who: _Who, ids: set[str], resource: str, report: Report) -> str:
     for fault in report.stale:
-        hold = fault.assignment
+        hold = fault.holder
         same_device = hold.resource == resource and hold.id in ids
         same_pod = (hold.namespace, hold.pod) == (who.namespace, who.pod)
         if same_device and same_pod and who.container in ("", hold.container):

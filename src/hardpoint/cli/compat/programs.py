@@ -157,7 +157,7 @@ _VARIABLES = {
 
 
 def _generic(given: Invocation) -> Source:
-    from hardpoint.providers.files import DeviceFiles
+    from hardpoint.providers.files import ExactDeviceFiles
 
     texts = given.flags.get("device", [])
     if given.environ.get("DEVICE") and not texts:
@@ -166,7 +166,7 @@ def _generic(given: Invocation) -> Source:
     devices = [_device(text, f"--device number {number}") for number, text in enumerate(texts, 1)]
     overrides = {"log-format": "json", **variables, **given.options, DEVICES: devices or None}
     path = overrides.pop("config", None) or _default_config()
-    source = Source(lambda _: {DEVICES: DeviceFiles}, path, overrides, given.environ)
+    source = Source(lambda _: {DEVICES: ExactDeviceFiles}, path, overrides, given.environ)
     # A pipe cannot be read twice, so it is left to the agent.
     if not devices and (path is None or os.path.isfile(path)) and not source.load().providers:
         where = f"{path} lists none" if path else f"{_CONFIG_DIRECTORIES[0]}/config.yaml does not exist"

@@ -8,7 +8,7 @@ import click
 
 from hardpoint._util.logs import printable
 from hardpoint.cli import options
-from hardpoint.inventory.cordons import MAX_REASON
+from hardpoint.core.cordons import MAX_REASON
 
 if TYPE_CHECKING:
     from hardpoint.cli.cordon.cordoner import Cordoner

@@ -16,10 +16,9 @@ from hardpoint.cli.cluster.fleet import DRA, list_if_allowed
 from hardpoint.cli.cluster.objects import Object, amounts, annotations_of, dig, sliced_devices
 from hardpoint.cli.cordon.names import cordons_named, hardware_named
 from hardpoint.clients.kube import ApiError, Client, url
-from hardpoint.inventory.changes import abridged
-from hardpoint.inventory.cordons import Cordon, Parsed, parse
-from hardpoint.inventory.locating import Listing, Unit
-from hardpoint.inventory.names import short_id
+from hardpoint.core.cordons import Cordon, Parsed, parse
+from hardpoint.core.names import abridged, short_id
+from hardpoint.sources.cordons import DeviceList, Unit
 
 _TIMEOUT_SECONDS = 25  # If the agent cannot patch the Node, the kubelet does so within 10 s.
 _POLL_SECONDS = 0.3
@@ -124,7 +123,7 @@ class Cordoner:
         return answers
 
     async def _read_units(self) -> list[Unit]:
-        return [unit for listing in await self._ask_agents("devices", Listing) for unit in listing.units]
+        return [unit for listing in await self._ask_agents("devices", DeviceList) for unit in listing.units]
 
     async def _wait_until_in_effect(self, has_followed: Callable[[set[str]], bool]) -> list[Unit]:
         """Waits for the agent and the scheduler. `has_followed` gets the keys of the cordons in force."""

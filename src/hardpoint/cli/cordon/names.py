@@ -5,16 +5,17 @@ import re
 from collections.abc import Collection, Sequence
 
 from hardpoint._util.errors import HardpointError
-from hardpoint.inventory.cordons import Parsed, Part
-from hardpoint.inventory.locating import Unit
-from hardpoint.inventory.names import SHORT_HASH, short_id
+from hardpoint.api.identity import HardwareId
+from hardpoint.core.cordons import Parsed
+from hardpoint.core.names import SHORT_HASH, short_id
+from hardpoint.sources.cordons import Unit
 
 _NAMES_SHOWN = 5
 _IDS_CONSIDERED = 100
 _PCI = re.compile(r"([0-9a-f]{4,}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
-def hardware_named(name: str, units: Sequence[Unit], node: str) -> tuple[Part, ...]:
+def hardware_named(name: str, units: Sequence[Unit], node: str) -> tuple[HardwareId, ...]:
     name = _normalise(name)
     named = _units_named(name, units)
     if not named:
@@ -82,13 +83,13 @@ def _has_id(unit: Unit, name: str) -> bool:
     return id in unit.ids or (len(id) == SHORT_HASH and id in map(short_id, unit.ids))
 
 
-def _own_parts(unit: Unit, units: Sequence[Unit]) -> tuple[Part, ...]:
+def _own_parts(unit: Unit, units: Sequence[Unit]) -> tuple[HardwareId, ...]:
     """This leaves out a file such as /dev/kfd, which other devices have beside hardware of their own."""
     users = {}
     for part in unit.hardware:
         users[part] = {position for position, other in enumerate(units) if part in other.hardware}
 
-    def is_common_file(part: Part) -> bool:
+    def is_common_file(part: HardwareId) -> bool:
         return bool(part.path) and any(fewer < users[part] for fewer in users.values())
 
     return tuple(part for part in unit.hardware if not is_common_file(part))

@@ -15,7 +15,7 @@ from hardpoint.cli.doctor.node import (
     unmounted_remedy,
 )
 from hardpoint.config import Options
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 from hardpoint.linux.quantity import format_binary
 
 _RECREATE = "in the manifest, and create the pod again"

@@ -25,7 +25,7 @@ from hardpoint.cli.cluster.objects import (
 )
 from hardpoint.cli.doctor.findings import IN_AGENT, NODE, failure, warning
 from hardpoint.controllers.node.facts import served_resources
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 
 _UNDER_ROOT = re.compile(r"(/\S*)/(pod-resources|plugins_registry) is not a directory")
 _ROOT_REMEDY = (

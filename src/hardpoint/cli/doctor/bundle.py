@@ -11,13 +11,13 @@ import tarfile
 import time
 
 from hardpoint._util.aio import in_daemon_thread
-from hardpoint.agent.once import check_host_root
+from hardpoint.agent.context import check_host_root
 from hardpoint.api.model import Held
 from hardpoint.api.provider import Provider
 from hardpoint.config import Config
-from hardpoint.inventory.limits import well_formed
 from hardpoint.linux.host import NUMBERS, Host, Reading, recording, root_of
 from hardpoint.linux.sysfs import device_path
+from hardpoint.sources.validation import well_formed
 
 # For whoever reads the bug report, for `scan -o karpenter`, and for commands that set CPUs and memory aside.
 _ALWAYS = (

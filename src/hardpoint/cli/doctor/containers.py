@@ -25,7 +25,7 @@ from hardpoint.cli.cluster.usage import ClusterUsage
 from hardpoint.cli.doctor.claims import Claims
 from hardpoint.cli.doctor.findings import failure, warning
 from hardpoint.cli.doctor.node import describe_mode, mode_remedy
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 
 _OLDER_THAN_OWNER = "Create the pod again: it got its device before `owner: container` was set."
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.objects import Object, name_of, namespace_of
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 
 if TYPE_CHECKING:
     from hardpoint.cli.cluster.fleet import Fleet

@@ -24,9 +24,9 @@ from hardpoint.cli.doctor.findings import (
 )
 from hardpoint.cli.doctor.runtime import check_access, check_cdi, kubelet_is_unreachable
 from hardpoint.controllers.node.facts import refused_keys
-from hardpoint.inventory import cordons
-from hardpoint.inventory.changes import abridged
-from hardpoint.inventory.names import short_id
+from hardpoint.core import cordons
+from hardpoint.core.names import abridged, short_id
+from hardpoint.core.snapshot import WarningReason
 from hardpoint.linux.quantity import format_binary
 
 STALE_REMEDY = (
@@ -67,15 +67,18 @@ def _check_hardware(report: Report) -> Iterator[Finding]:
 
 
 def _explain_warnings(report: Report) -> Iterator[Finding]:
-    for text in report.warnings:
+    for reported in report.warnings:
+        text = reported.message
         subject, _, cause = text.partition(": ")
         if any((cause or text) in fault.cause for fault in faults(report.findings)):
             continue  # A provider's own check has said it, with a better remedy.
-        if text.startswith(cordons.WARNING):
+        if reported.reason is WarningReason.CORDON:
             yield warning(subject, cause, _uncordon_remedy(_cordon_named_in(text)))
-        elif re.match(r"the \S+ scan ", text):
+        elif reported.reason in (WarningReason.SCAN_FAILED, WarningReason.SCAN_NOT_PERMITTED):
             yield failure("scan", text, "Check that the host's /dev, /sys and /proc can be read.")
-        elif subject.endswith(" is not served"):
+        elif reported.reason is WarningReason.FILES_NOT_WRITTEN:
+            yield failure(subject, cause, "Let the agent write its --state-dir and its --cdi-dir.")
+        elif reported.reason is WarningReason.NOT_SERVED:
             yield failure("config", text, "Change the config, and test it with `hardpoint check FILE`.")
         else:
             yield warning("scan", text, "Put that right on the node or in the config; no restart is needed.")

@@ -35,8 +35,8 @@ from hardpoint.cli.doctor.workloads import check_workloads
 from hardpoint.cli.scope import Scope, report_here
 from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import ApiError, url
-from hardpoint.inventory import cordons
-from hardpoint.inventory.changes import abridged
+from hardpoint.core import cordons
+from hardpoint.core.names import abridged
 from hardpoint.webhook.diagnosis import check_webhook
 from hardpoint.webhook.pod import EPC
 

@@ -53,8 +53,7 @@ from hardpoint.cli.doctor.runtime import check_access, check_cdi
 from hardpoint.cli.doctor.scheduling import explain_unscheduled
 from hardpoint.cli.doctor.workloads import cannot_create
 from hardpoint.clients.kube import Client, url
-from hardpoint.inventory.changes import abridged
-from hardpoint.inventory.names import is_hash
+from hardpoint.core.names import abridged, is_hash
 from hardpoint.webhook import diagnosis
 
 _STARTING = ("ContainerCreating", "PodInitializing")

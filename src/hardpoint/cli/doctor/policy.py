@@ -8,7 +8,7 @@ from hardpoint.cli.cluster.fleet import Fleet, list_if_allowed
 from hardpoint.cli.cluster.objects import Object, name_of, namespace_of
 from hardpoint.cli.doctor.findings import failure, ok, warning
 from hardpoint.clients.kube import Client
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 _POLICY = "hardpoint-agent-nodes"

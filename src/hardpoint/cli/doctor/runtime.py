@@ -8,7 +8,8 @@ from hardpoint.agent.report import Kubelet, Report
 from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.objects import Object, dig
 from hardpoint.cli.doctor.findings import failure, lower_first, ok, warning
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
+from hardpoint.core.snapshot import WarningReason
 
 SELINUX_REMEDY = (
     "Run the agent as the SELinux type spc_t: set the chart's agent.seLinuxType. "
@@ -41,7 +42,9 @@ def _check_permissions(report: Report) -> Iterator[Finding]:
     kubelet = report.kubelet
     errors = {kubelet.plugin_socket: kubelet.plugin_error, _resources_socket(kubelet): kubelet.root_error}
     refusals = [f"{path}: {_REFUSED}" for path, error in errors.items() if error == _REFUSED]
-    refusals += [text for text in (*report.unready, *report.warnings) if _REFUSED in text]
+    refusals += [text for text in report.unready if _REFUSED in text]
+    denied = (reported for reported in report.warnings if reported.reason is WarningReason.SCAN_NOT_PERMITTED)
+    refusals += [reported.message for reported in denied]
     if not refusals:
         return
     if report.uid:

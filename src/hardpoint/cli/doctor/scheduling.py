@@ -22,7 +22,7 @@ from hardpoint.cli.doctor.claims import Claims
 from hardpoint.cli.doctor.findings import across_nodes, describe_command, failure, failures, warning
 from hardpoint.cli.doctor.node import agent_faults, check_huge_pages, explain_problem, not_allocatable
 from hardpoint.cli.doctor.workloads import check_rolling_update
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 from hardpoint.webhook.pod import ENCLAVE, EPC
 
 _NODES_SHOWN = 8

@@ -9,7 +9,7 @@ from hardpoint.cli.doctor.workloads import ControllerKind, check_controllers, co
 from hardpoint.cli.scope import Scope, report_here
 from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import ApiError, Client, url
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 
 _POD_WORDS = ("po", "pod", "pods")
 

@@ -23,7 +23,7 @@ from hardpoint.cli.cluster.objects import (
 )
 from hardpoint.cli.doctor.findings import failure, warning
 from hardpoint.clients.kube import ApiError, Client, url
-from hardpoint.inventory.changes import abridged
+from hardpoint.core.names import abridged
 
 _CONTROLLERS_CHECKED = 50
 # The kubelet gives these reasons when a plugin or the runtime cannot give a container its device.

@@ -17,7 +17,7 @@ from hardpoint.cli.terminal import (
     progress_bars,
     text,
 )
-from hardpoint.inventory.names import short_id, unnamed
+from hardpoint.core.names import short_id, unnamed
 
 if TYPE_CHECKING:
     from hardpoint.cli.cluster.usage import Holder, NamedDevice, Usage

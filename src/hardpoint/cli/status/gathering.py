@@ -15,7 +15,7 @@ from hardpoint.cli.doctor.findings import across_nodes, closest, failures, fault
 from hardpoint.cli.doctor.local import check_registration
 from hardpoint.cli.doctor.runtime import check_access
 from hardpoint.cli.scope import Scope, report_here
-from hardpoint.inventory import cordons
+from hardpoint.core.snapshot import WarningReason
 
 
 class NodeStatus(Struct):
@@ -67,7 +67,7 @@ def status_of_fleet(fleet: Fleet) -> Status:
 
 def _cordon_warnings(report: Report) -> list[str]:
     """These cordons are in no row, since they are not valid or their hardware is away."""
-    return [text for text in report.warnings if text.startswith(cordons.WARNING)]
+    return [warning.message for warning in report.warnings if warning.reason is WarningReason.CORDON]
 
 
 def _is_ours(usage: Usage, fleet: Fleet, node: str) -> bool:

@@ -3,64 +3,77 @@
 import asyncio
 from collections import defaultdict
 
-from hardpoint._util.aio import Backoff, Wakeup
+from hardpoint._util.aio import Backoff, Latest, reconcile
 from hardpoint.controllers.node.recorder import SECONDS_PER_EVENT, Recorder
-from hardpoint.inventory import Assignment, Inventory, Snapshot
-from hardpoint.inventory.changes import Change, changes
-from hardpoint.inventory.faults import Fault
-from hardpoint.inventory.names import some
+from hardpoint.core.allocations import Holder
+from hardpoint.core.changes import Change, changes
+from hardpoint.core.names import some
+from hardpoint.core.snapshot import Fault, Snapshot, WarningReason
 
-_DRIVER_SECONDS = 1  # a new USB device is seen before its driver has made its files
+_DRIVER_SECONDS = 1  # A new USB device is seen before its driver has made its files.
 
 
-async def raise_events(recorder: Recorder, inventory: Inventory) -> None:
-    async def tell_node(level: str, reason: str, change: Change) -> None:
-        await inventory.naming.learn()
-        names = inventory.naming.of_all(change.resource, change.devices)
-        await recorder.on_node(level, reason, change.message(names))
-
+async def raise_events(recorder: Recorder, snapshots: Latest[Snapshot]) -> None:
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(_tell_pods(recorder, inventory))
-        before = Snapshot()
-        async for snapshot in inventory.snapshot.values():
-            if any(_arrives_broken(each, before) for each in changes(before, snapshot)):
-                await asyncio.sleep(_DRIVER_SECONDS)
-                snapshot = inventory.snapshot.value
-            for change in changes(before, snapshot):
-                if change.is_fault:
-                    await tell_node("Warning", "DeviceUnhealthy", change)
-                elif change.recovered:
-                    await tell_node("Normal", "DeviceHealthy", change)
-            before = snapshot
+        tasks.create_task(reconcile("telling pods", _PodEvents(recorder, snapshots).step, on=[snapshots]))
+        await reconcile("telling the Node", _NodeEvents(recorder, snapshots).step, on=[snapshots])
+
+
+class _NodeEvents:
+    def __init__(self, recorder: Recorder, snapshots: Latest[Snapshot]) -> None:
+        self._recorder = recorder
+        self._snapshots = snapshots
+        self._told = Snapshot()
+
+    async def step(self) -> None:
+        before, snapshot = self._told, self._snapshots.value
+        if any(_arrives_broken(change, before) for change in changes(before, snapshot)):
+            await asyncio.sleep(_DRIVER_SECONDS)
+            snapshot = self._snapshots.value
+        self._told = snapshot
+        for change in changes(before, snapshot):
+            if change.is_fault:
+                await self._recorder.on_node("Warning", "DeviceUnhealthy", change.message(snapshot))
+            elif change.recovered:
+                await self._recorder.on_node("Normal", "DeviceHealthy", change.message(snapshot))
+        for warning in snapshot.warnings:
+            if warning.reason is WarningReason.FILES_NOT_WRITTEN and warning not in before.warnings:
+                await self._recorder.on_node("Warning", "DeviceFilesNotWritten", warning.message)
 
 
 def _arrives_broken(change: Change, before: Snapshot) -> bool:
     known = before.offers.get(change.resource)
-    return change.is_fault and bool(known and any(each.id not in known.devices for each in change.devices))
+    is_new = known is not None and any(device.id not in known.devices for device in change.devices)
+    return change.is_fault and is_new
 
 
-async def _tell_pods(recorder: Recorder, inventory: Inventory) -> None:
-    told: set[tuple[Assignment, str]] = set()
-    wake, retry = Wakeup(), Backoff(2, SECONDS_PER_EVENT)
+class _PodEvents:
+    def __init__(self, recorder: Recorder, snapshots: Latest[Snapshot]) -> None:
+        self._recorder = recorder
+        self._snapshots = snapshots
+        self._told: set[tuple[Holder, str]] = set()  # each with the kind of its fault
+        self._retry = Backoff(2, SECONDS_PER_EVENT)
 
-    async def tell(faults: list[Fault]) -> None:
-        await inventory.naming.learn()
-        messages = (inventory.naming.of(*each.assignment.device).within(each.message) for each in faults)
+    async def step(self) -> float | None:
+        """A pod gets one Event for all its devices of one resource that have the same kind of fault."""
+        snapshot = self._snapshots.value
+        faults = {
+            (fault.holder, fault.kind): fault for fault in sorted(snapshot.faults) if not fault.cordoned
+        }
+        self._told &= faults.keys()
+        grouped = defaultdict(list)
+        for (holder, kind), fault in faults.items():
+            if (holder, kind) not in self._told:
+                grouped[holder.namespace, holder.pod, holder.pod_uid, holder.resource, kind].append(fault)
+        await asyncio.gather(*(self._tell(snapshot, group) for group in grouped.values()))
+        if self._told != faults.keys():
+            return self._retry.next()
+        self._retry.reset()
+        return None
+
+    async def _tell(self, snapshot: Snapshot, faults: list[Fault]) -> None:
         first = faults[0]
-        message = f"{first.assignment.resource}: {some(messages)}"
-        if await recorder.on_pod(first.assignment, "Warning", first.reason, message):
-            told.update((each.assignment, each.kind) for each in faults)
-
-    with inventory.faults.listening(wake.set):
-        while True:
-            faults = sorted(each for each in inventory.faults.value if not each.cordoned)
-            present = {(each.assignment, each.kind): each for each in faults}
-            told &= present.keys()
-            grouped = defaultdict(list)
-            for (holder, kind), fault in present.items():
-                if (holder, kind) not in told:
-                    grouped[holder.namespace, holder.pod, holder.pod_uid, holder.resource, kind].append(fault)
-            await asyncio.gather(*map(tell, grouped.values()))
-            if told == present.keys():
-                retry.reset()
-            await wake.sleep(None if told == present.keys() else retry.next())
+        messages = (snapshot.name_of(*fault.holder.device).within(fault.message) for fault in faults)
+        message = f"{first.holder.resource}: {some(messages)}"
+        if await self._recorder.on_pod(first.holder, "Warning", first.reason, message):
+            self._told.update((fault.holder, fault.kind) for fault in faults)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hardpoint.api.model import NodeFacts
-from hardpoint.inventory.snapshot import Snapshot
+from hardpoint.core.snapshot import Snapshot
 from hardpoint.linux.quantity import parse_quantity
 
 # Beside the agent's keys, this lists for doctor those that were refused, and for cleanup the resources that

@@ -11,7 +11,7 @@ from hardpoint.clients.kube import ApiError, Object
 from hardpoint.config import Options
 from hardpoint.controllers.node.facts import Key, Plan, changed_keys, plan, shortfalls, taint_removal
 from hardpoint.controllers.node.mirror import NodeMirror
-from hardpoint.inventory import Snapshot
+from hardpoint.core.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import time
 from hardpoint._util.aio import RateLimiter
 from hardpoint._util.logs import ErrorLog
 from hardpoint.clients.kube import ApiError, Client, Object, url
-from hardpoint.inventory import Assignment
+from hardpoint.core.allocations import Holder
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Recorder:
         node = {"kind": "Node", "name": self._node_name, "uid": self._node_name}
         return await self._raise(node, level, reason, message)
 
-    async def on_pod(self, holder: Assignment, level: str, reason: str, message: str) -> bool:
+    async def on_pod(self, holder: Holder, level: str, reason: str, message: str) -> bool:
         pod = {"kind": "Pod", "namespace": holder.namespace, "name": holder.pod, "uid": holder.pod_uid}
         return await self._raise(pod, level, reason, message)
 

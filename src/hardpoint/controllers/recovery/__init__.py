@@ -1,1 +1,1 @@
-"""Mends pods whose devices have failed or returned, where the config asks for that."""
+"""Stops containers that have the wrong hardware, and mends pods where the config asks for that."""

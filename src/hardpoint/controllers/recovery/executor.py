@@ -2,25 +2,25 @@
 
 import asyncio
 import logging
-import time
 from typing import NamedTuple
 
-from hardpoint._util.aio import RateLimiter, Wakeup
+from hardpoint._util.aio import RateLimiter, Wakeup, reconcile
 from hardpoint._util.errors import HardpointError
-from hardpoint.clients.cri import ContainerRuntime
+from hardpoint.clients.cri import ContainerRuntime, created_at
 from hardpoint.clients.kube import ApiError, Client, Object, url
 from hardpoint.controllers.node.recorder import Recorder
-from hardpoint.controllers.recovery.plan import Remedy, is_current, is_timed, obstacle, plan
-from hardpoint.inventory import Assignment, Inventory
-from hardpoint.inventory.names import Name
+from hardpoint.controllers.recovery.plan import Remedy, Target, Waits, is_current, obstacle, plan, waits
+from hardpoint.core.allocations import Holder
 from hardpoint.linux.host import uptime
+from hardpoint.loop import CoreLoop
 
 log = logging.getLogger(__name__)
 
-RESTARTS, SECONDS_PER_RESTART = 3, 600  # of one container: at once, and after those
+# A container gets this many restarts at once, and then one in each such period.
+RESTARTS, SECONDS_PER_RESTART = 3, 600
 RETRY_SECONDS = 10
 
-_Target = tuple[str, str]
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class _Attempt(NamedTuple):
@@ -28,126 +28,148 @@ class _Attempt(NamedTuple):
     task: "asyncio.Task[None]"
 
 
+class _Blocked(HardpointError):
+    """The remedy has to wait. The pod gets an Event with this reason."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+async def missing_rights(client: Client, replacing: bool) -> list[str]:
+    """What recovery lacks at the API server, found out before a device fails."""
+    needed = {"get pods": {"verb": "get", "resource": "pods"}}
+    if replacing:
+        needed["evict pods"] = {"verb": "create", "resource": "pods", "subresource": "eviction"}
+    missing = []
+    try:
+        for words, attributes in needed.items():
+            review = await client.create(
+                _REVIEWS, {"metadata": {}, "spec": {"resourceAttributes": attributes}}
+            )
+            if not review.get("status", {}).get("allowed"):
+                missing.append(f"the agent may not {words}")
+    except ApiError as error:
+        missing.append(f"asking the API server: {error}")
+    return missing
+
+
 class Executor:
-    def __init__(
-        self, inventory: Inventory, client: Client, runtime: ContainerRuntime, node_name: str
-    ) -> None:
-        self._inventory = inventory
+    def __init__(self, core: CoreLoop, client: Client, runtime: ContainerRuntime, node_name: str) -> None:
+        self._core = core
         self._client = client
         self._runtime = runtime
         self._recorder = Recorder(client, node_name)
-        self._began: dict[tuple[Assignment, bool], float] = {}  # by holder, and whether its hardware fails
-        self._restarts: dict[_Target, RateLimiter] = {}
-        self._busy: set[_Target] = set()
-        self._attempts: dict[_Target, _Attempt] = {}
+        self._waits: Waits = {}
+        self._restarts: dict[Target, RateLimiter] = {}
+        self._stopping: set[Target] = set()  # To cancel one of these would spare its container the SIGKILL.
+        self._attempts: dict[Target, _Attempt] = {}
         self._wake = Wakeup()
 
     async def run(self) -> None:
-        inventory, wake = self._inventory, self._wake
         async with asyncio.TaskGroup() as tasks:
-            with (
-                inventory.faults.listening(wake.set),
-                inventory.snapshot.listening(wake.set),
-                inventory.holdings.listening(wake.set),
-                inventory.assignments.listening(wake.set),
-            ):
-                while True:
-                    remedies, now = self._plan(), uptime()
-                    for target, attempt in list(self._attempts.items()):
-                        if remedies.get(target) != attempt.remedy and target not in self._busy:
-                            self._attempts.pop(target).task.cancel()
-                    for target, remedy in remedies.items():
-                        if remedy.due <= now and target not in self._attempts:
-                            self._attempts[target] = _Attempt(
-                                remedy, tasks.create_task(self._persist(remedy))
-                            )
-                    await wake.sleep(
-                        min((e.due - now for e in remedies.values() if e.due > now), default=None)
-                    )
 
-    def _plan(self) -> dict[_Target, Remedy]:
-        inventory, now = self._inventory, uptime()
-        table, snapshot = inventory.assignments.value, inventory.snapshot.value
-        keys = {each: (each.assignment, each.of_hardware) for each in sorted(inventory.faults.value)}
-        timed = (key for fault, key in keys.items() if is_timed(fault, snapshot))
-        self._began = {key: self._began.get(key, now) for key in timed}
-        self._restarts = {target: each for target, each in self._restarts.items() if target[0] in table.pods}
-        lasting = {fault: self._began.get(key, now) for fault, key in keys.items()}
-        remedies = plan(lasting, table, snapshot, inventory.holdings.value)
-        return {each.target: each for each in sorted(remedies, key=lambda each: -each.due)}
+            async def step() -> float | None:
+                return self._follow_plan(tasks)
+
+            await reconcile("recovering", step, on=[self._core.snapshot], wake=self._wake)
+
+    def _follow_plan(self, tasks: asyncio.TaskGroup) -> float | None:
+        """Gives the seconds until the next remedy is due."""
+        remedies, now = self._plan(), uptime()
+        for target, attempt in list(self._attempts.items()):
+            if remedies.get(target) != attempt.remedy and target not in self._stopping:
+                self._attempts.pop(target).task.cancel()
+        for target, remedy in remedies.items():
+            if remedy.due <= now and target not in self._attempts:
+                self._attempts[target] = _Attempt(remedy, tasks.create_task(self._persist(remedy)))
+        pod_uids = {holder.pod_uid for holder in self._core.snapshot.value.holders}
+        self._restarts = {target: limit for target, limit in self._restarts.items() if target[0] in pod_uids}
+        return min((remedy.due - now for remedy in remedies.values() if remedy.due > now), default=None)
+
+    def _plan(self) -> dict[Target, Remedy]:
+        snapshot = self._core.snapshot.value
+        self._waits = waits(self._waits, snapshot, uptime())
+        return plan(snapshot, self._waits)
+
+    def _is_still_wanted(self, remedy: Remedy) -> bool:
+        return self._plan().get(remedy.target) == remedy
 
     async def _persist(self, remedy: Remedy) -> None:
-        """Until it is done, or cancelled because the plan has changed."""
-        said, holder = "", remedy.fault.assignment
-        what = (
-            f"container {holder.container} is not restarted"
-            if remedy.target[1]
-            else "the pod is not replaced"
-        )
-        path = url("/api/v1/namespaces/{}/pods/{}", holder.namespace, holder.pod)
+        """Until it is done, or is cancelled because the plan has changed. Each obstacle is told once."""
+        told = ""
         while True:
-            reason, why = "DeviceRecoveryBlocked", ""
             try:
-                pod = await self._client.find(path)
-                if not (pod and is_current(pod, holder.pod_uid)):
-                    return None
-                if why := obstacle(pod, remedy):
-                    return await self._tell(holder, "Warning", reason, f"{what}: {why}")
-                if remedy.action == "replace":
-                    return await self._replace(remedy, path)
-                if await self._restart(remedy, pod):
-                    return None
-                reason = "DeviceFlapping"
-                why = f"the device keeps coming and going, so it gets one restart in {SECONDS_PER_RESTART} s"
+                return await self._try(remedy)
             except HardpointError as error:
-                why = str(error)
-            if why != said:
-                await self._tell(holder, "Warning", reason, f"{what}: {(said := why)}")
+                if str(error) != told:
+                    told = str(error)
+                    reason = error.reason if isinstance(error, _Blocked) else "DeviceRecoveryBlocked"
+                    await self._tell_blocked(remedy, reason, told)
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _restart(self, remedy: Remedy, pod: Object) -> bool:
-        """False if it has to wait its turn."""
-        holder, grace = remedy.fault.assignment, pod["spec"].get("terminationGracePeriodSeconds", 30)
+    async def _try(self, remedy: Remedy) -> None:
+        holder = remedy.fault.holder
+        path = url("/api/v1/namespaces/{}/pods/{}", holder.namespace, holder.pod)
+        pod = await self._client.find(path)
+        if not (pod and is_current(pod, holder.pod_uid)):
+            return
+        why_not = obstacle(pod, remedy)
+        if why_not:
+            await self._tell_blocked(remedy, "DeviceRecoveryBlocked", why_not)
+        elif remedy.action == "replace":
+            await self._evict(remedy, path)
+        else:
+            await self._restart(remedy, pod)
+
+    async def _restart(self, remedy: Remedy, pod: Object) -> None:
+        holder = remedy.fault.holder
+        grace_seconds = pod["spec"].get("terminationGracePeriodSeconds", 30)
         for container in await self._runtime.running(holder.pod_uid, holder.container):
-            created = uptime() - (time.time() - container.created_at / 1e9)
-            if (
-                self._plan().get(remedy.target) != remedy
-                or created > self._inventory.holdings.value[holder.device].since
-            ):
-                break  # it has restarted by itself, or the device has gone again
-            if not self._restarts.setdefault(
-                remedy.target, RateLimiter(RESTARTS, SECONDS_PER_RESTART)
-            ).take():
-                return False
-            message = (
-                f"restarting container {holder.container}, to give it its device again: {self._name(holder)}"
-            )
-            self._busy.add(remedy.target)  # to hang up would spare it the SIGKILL
+            if not self._is_still_wanted(remedy) or created_at(container) > remedy.files_changed_at:
+                return  # The device has gone again, or the container has restarted by itself.
+            limit = self._restarts.setdefault(remedy.target, RateLimiter(RESTARTS, SECONDS_PER_RESTART))
+            if not limit.take():
+                why = f"the device keeps coming and going, so it gets one restart in {SECONDS_PER_RESTART} s"
+                raise _Blocked("DeviceFlapping", why)
+            name = self._core.snapshot.value.name_of(*holder.device)
+            message = f"restarting container {holder.container}, to give it its device again: {name}"
+            self._stopping.add(remedy.target)
             try:
                 telling = self._tell(holder, "Normal", "DeviceRecovering", message)
-                await asyncio.gather(self._runtime.stop(container.id, grace), telling)
+                await asyncio.gather(self._runtime.stop(container.id, grace_seconds), telling)
             finally:
-                self._busy.discard(remedy.target)
+                self._stopping.discard(remedy.target)
                 self._wake.set()
-        return True
 
-    async def _replace(self, remedy: Remedy, path: str) -> None:
-        holder, fault = remedy.fault.assignment, remedy.fault
-        if self._plan().get(remedy.target) != remedy:  # it came back while the pod was read
+    async def _evict(self, remedy: Remedy, path: str) -> None:
+        """The API server refuses this for as long as a disruption budget needs the pod."""
+        holder, fault = remedy.fault.holder, remedy.fault
+        if not self._is_still_wanted(remedy):  # The device came back while the pod was read.
             return
+        why = self._core.snapshot.value.name_of(*holder.device).within(fault.message)
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": holder.namespace, "name": holder.pod},
+            "deleteOptions": {"preconditions": {"uid": holder.pod_uid}},
+        }
         try:
-            await self._client.delete(path, holder.pod_uid)
+            await self._client.create(f"{path}/eviction", eviction)
         except ApiError as error:
-            if error.status != 409:  # another pod has the name by now
-                raise
-        else:
-            why = self._name(holder).within(fault.message)
-            message = f"deleted the pod, since its device has stayed {fault.kind}: {why}"
-            await asyncio.shield(self._tell(holder, "Normal", "DeviceRecovering", message))
+            if error.status in (404, 409):  # It has gone, or another pod has its name by now.
+                return
+            raise
+        message = f"evicted the pod, since its device has stayed {fault.kind}: {why}"
+        await asyncio.shield(self._tell(holder, "Normal", "DeviceRecovering", message))
 
-    def _name(self, holder: Assignment) -> Name:
-        return self._inventory.naming.of(*holder.device)
+    async def _tell_blocked(self, remedy: Remedy, reason: str, why: str) -> None:
+        holder = remedy.fault.holder
+        what = f"container {holder.container} is not restarted"
+        if remedy.action == "replace":
+            what = "the pod is not replaced"
+        await self._tell(holder, "Warning", reason, f"{what}: {why}")
 
-    async def _tell(self, holder: Assignment, level: str, reason: str, message: str) -> None:
-        log.warning("%s: %s: %s", holder.resource, holder.holder, message)
+    async def _tell(self, holder: Holder, level: str, reason: str, message: str) -> None:
+        log.warning("%s: %s: %s", holder.resource, holder, message)
         await self._recorder.on_pod(holder, level, reason, f"{holder.resource}: {message}")

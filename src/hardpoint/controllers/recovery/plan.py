@@ -1,91 +1,99 @@
-"""Which containers to restart and which pods to delete, and when. Pure."""
+"""Which containers to restart and which pods to evict, and when. It does no I/O."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from hardpoint.inventory.faults import Fault
-from hardpoint.inventory.holdings import Holding
-from hardpoint.inventory.snapshot import Snapshot
-from hardpoint.inventory.table import Assignment, DeviceKey, Table
+from hardpoint.core.allocations import Allocation, Holder
+from hardpoint.core.snapshot import Fault, Snapshot
 
-SETTLE_SECONDS = 0.5  # for a device's other files, and for the link or the spec that leads to it
+SETTLE_SECONDS = 0.5  # This is for a device's other files, and for the link or the spec that leads to it.
+
+Target = tuple[str, str]  # a pod's UID and, for a restart, its container
+Waits = Mapping[tuple[Holder, bool], float]  # since when, by holder and whether its hardware has failed
 
 
 class Remedy(NamedTuple):
     action: Literal["restart", "replace"]
     fault: Fault
     due: float  # in seconds after boot
+    files_changed_at: float = 0  # A container that was made later needs no restart.
 
     @property
-    def target(self) -> tuple[str, str]:
-        """The pod's UID and, for a restart, the container."""
-        holder = self.fault.assignment
+    def target(self) -> Target:
+        holder = self.fault.holder
         return holder.pod_uid, holder.container if self.action == "restart" else ""
 
 
-def plan(
-    faults: Mapping[Fault, float], table: Table, snapshot: Snapshot, holdings: Mapping[DeviceKey, Holding]
-) -> Iterator[Remedy]:
-    """`faults` has the time from which each has been timed."""
-    if not table.known:
-        return
-    away = {each.assignment for each in faults if each.of_hardware}
-    for fault, began in faults.items():
-        holder, offer = fault.assignment, snapshot.offers.get(fault.assignment.resource)
-        if offer is None or not holder.pod_uid or (wanted := offer.provider.device_recovery) == "none":
+def waits(before: Waits, snapshot: Snapshot, now: float) -> Waits:
+    """The wait for a remedy does not run under a cordon."""
+    mendable = (fault for fault in snapshot.faults if fault.hardware_failed or fault.kind == "stale")
+    keys = {(fault.holder, fault.hardware_failed) for fault in mendable if not fault.cordoned}
+    return {key: before.get(key, now) for key in keys}
+
+
+def plan(snapshot: Snapshot, waiting: Waits) -> dict[Target, Remedy]:
+    """Where a target has several remedies, the earliest counts."""
+    if not snapshot.held.known:
+        return {}
+    remedies = sorted(_remedies(snapshot, waiting), key=lambda remedy: remedy.due, reverse=True)
+    return {remedy.target: remedy for remedy in remedies}
+
+
+def _remedies(snapshot: Snapshot, waiting: Waits) -> Iterator[Remedy]:
+    for fault in sorted(snapshot.faults):
+        holder = fault.holder
+        offer = snapshot.offers.get(holder.resource)
+        since = waiting.get((holder, fault.hardware_failed))
+        if offer is None or since is None or not holder.pod_uid or offer.provider.device_recovery == "none":
             continue
-        pod = [each for each in table.pods.get(holder.pod_uid, ()) if each.device in holdings]
-        if fault.of_hardware:
-            if wanted == "replace" and not any(_is_cordoned(each, snapshot) for each in pod):
-                yield Remedy("replace", fault, began + offer.provider.device_replace_after)
+        of_pod = [allocation for allocation in snapshot.allocations if holder.pod_uid in allocation.pod_uids]
+        if fault.hardware_failed:
+            is_under_repair = any(_is_cordoned(allocation, snapshot) for allocation in of_pod)
+            if offer.provider.device_recovery == "replace" and not is_under_repair:
+                yield Remedy("replace", fault, since + offer.provider.device_replace_after)
             continue
         # A container starts only with all of its devices.
-        needed = [each for each in pod if each.container == holder.container]
-        if is_timed(fault, snapshot) and all(_is_ready(each, snapshot, away) for each in needed):
-            back = max(began, *(holdings[each.device].since for each in needed))
-            yield Remedy("restart", fault, back + SETTLE_SECONDS)
+        needed = [held for held in of_pod if (holder.pod_uid, holder.container) in held.containers]
+        if all(_is_ready(allocation, snapshot) for allocation in needed):
+            changed_at = max(allocation.changed_at for allocation in needed)
+            yield Remedy("restart", fault, max(since, changed_at) + SETTLE_SECONDS, changed_at)
 
 
-def is_timed(fault: Fault, snapshot: Snapshot) -> bool:
-    """Whether the wait for its remedy runs: not under a cordon, or before a stale one's device is served."""
-    if fault.of_hardware:
-        return not fault.cordoned
-    offer = snapshot.offers.get(fault.assignment.resource)
-    return fault.kind == "stale" and offer is not None and offer.present(fault.assignment.id)
+def _is_ready(allocation: Allocation, snapshot: Snapshot) -> bool:
+    offer = snapshot.offers.get(allocation.resource)
+    faults = (fault for fault in snapshot.faults if fault.holder in allocation.holders)
+    is_away = any(fault.kind in ("lost", "unhealthy") for fault in faults)
+    is_unknown = offer is not None and offer.key in snapshot.failed
+    return not (is_away or is_unknown or _is_cordoned(allocation, snapshot))
 
 
-def _is_ready(holder: Assignment, snapshot: Snapshot, away: Collection[Assignment]) -> bool:
-    offer = snapshot.offers.get(holder.resource)
-    return not (holder in away or _is_cordoned(holder, snapshot) or (offer and offer.key in snapshot.failed))
+def _is_cordoned(allocation: Allocation, snapshot: Snapshot) -> bool:
+    offer = snapshot.offers.get(allocation.resource)
+    return offer is not None and allocation.id in offer.cordoned
 
 
-def _is_cordoned(holder: Assignment, snapshot: Snapshot) -> bool:
-    return holder.resource in snapshot.offers and holder.id in snapshot.offers[holder.resource].cordoned
-
-
-def is_current(pod: Mapping[str, Any] | None, uid: str) -> bool:
+def is_current(pod: Mapping[str, Any], uid: str) -> bool:
     """Whether this is that pod, and not yet on its way out. A static pod's mirror has a UID of its own."""
-    metadata = pod["metadata"] if pod else {}
-    uids = metadata.get("uid"), (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
-    return uid in uids and not metadata.get("deletionTimestamp")
+    metadata = pod["metadata"]
+    mirrored_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
+    return uid in (metadata.get("uid"), mirrored_uid) and not metadata.get("deletionTimestamp")
 
 
 def obstacle(pod: Mapping[str, Any], remedy: Remedy) -> str:
     """Why the remedy would leave this pod worse off; empty if it would not."""
     if remedy.action == "replace":
         owners = pod["metadata"].get("ownerReferences") or ()
-        replaced = any(each.get("controller") and each["kind"] != "Node" for each in owners)
-        return "" if replaced else "no controller would create it again"
+        is_replaced = any(owner.get("controller") and owner["kind"] != "Node" for owner in owners)
+        return "" if is_replaced else "no controller would create it again"
     # With OnFailure, a container that exits cleanly at SIGTERM would count as done.
-    spec, name = pod["spec"], remedy.fault.assignment.container
+    policy = _restart_policy(pod["spec"], remedy.fault.holder.container)
+    return "" if policy == "Always" else f"its restartPolicy is {policy}, not Always"
+
+
+def _restart_policy(spec: Mapping[str, Any], name: str) -> str:
     defaults = {"containers": spec.get("restartPolicy", "Always"), "initContainers": "OnFailure"}
-    restart_policy = next(
-        (
-            each.get("restartPolicy") or default
-            for kind, default in defaults.items()
-            for each in spec.get(kind) or ()
-            if each["name"] == name
-        ),
-        "Never",
-    )
-    return "" if restart_policy == "Always" else f"its restartPolicy is {restart_policy}, not Always"
+    for kind, default in defaults.items():
+        for container in spec.get(kind) or ():
+            if container["name"] == name:
+                return str(container.get("restartPolicy") or default)
+    return "Never"

@@ -1,1 +1,1 @@
-"""Serves the inventory through the kubelet's device plugin API."""
+"""Serves the snapshot through the kubelet's device plugin API."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from hardpoint._util.aio import in_daemon_thread
 from hardpoint._util.logs import ErrorLog
 from hardpoint.api.model import Device
-from hardpoint.inventory import Offer
+from hardpoint.core.snapshot import Offer
 from hardpoint.linux.host import Host
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""The DRA driver: the inventory as ResourceSlices, and claims prepared through CDI."""
+"""The DRA driver: the snapshot as ResourceSlices, and claims prepared through CDI."""

@@ -1,13 +1,15 @@
 """Reads the scheduler's choice out of a ResourceClaim. Pure."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
 from hardpoint.api.model import DRA_DRIVER
-from hardpoint.kubelet.dra.records import Claimed, ClaimError
+from hardpoint.core.claims import Claimed, ClaimRecord
+from hardpoint.core.grants import RefusedError
+from hardpoint.core.snapshot import Snapshot
 
 
 class _Result(Struct, frozen=True):
@@ -26,13 +28,12 @@ class _Opaque(Struct, frozen=True):
 
 class _Config(Struct, frozen=True):
     source: str = ""
-    requests: tuple[str, ...] | None = None  # none: all
+    requests: tuple[str, ...] | None = None  # With none, it is for all of them.
     opaque: _Opaque | None = None
 
     def covers(self, result: _Result) -> bool:
-        return not self.requests or not {result.request, result.request.partition("/")[0]}.isdisjoint(
-            self.requests
-        )
+        main_request = result.request.partition("/")[0]
+        return not self.requests or result.request in self.requests or main_request in self.requests
 
 
 class _Devices(Struct, frozen=True):
@@ -42,54 +43,60 @@ class _Devices(Struct, frozen=True):
 
 def reserved_for(claim: Mapping[str, Any] | None) -> dict[str, str]:
     """Pods' UIDs by name."""
-    consumers = ((claim or {}).get("status") or {}).get("reservedFor") or ()
-    return {each["name"]: each["uid"] for each in consumers if each["resource"] == "pods"}
+    status = (claim or {}).get("status") or {}
+    consumers = status.get("reservedFor") or ()
+    return {consumer["name"]: consumer["uid"] for consumer in consumers if consumer["resource"] == "pods"}
 
 
-def allocated(
-    claim: Mapping[str, Any] | None,
-    uid: str,
-    pool: str,
-    names: Mapping[str, tuple[str, str]],
-    attached: Collection[str],
-) -> tuple[Claimed, ...]:
-    """This driver's devices. Raises ClaimError.
+def claim_record(
+    claim: Mapping[str, Any] | None, uid: str, namespace: str, name: str, pool: str, snapshot: Snapshot
+) -> ClaimRecord:
+    """With this driver's devices. Raises RefusedError."""
+    devices = _allocated_devices(claim, uid)
+    results = [result for result in devices.results or () if result.driver == DRA_DRIVER]
+    ours = (config for config in devices.config or () if config.opaque and config.opaque.driver == DRA_DRIVER)
+    configs = sorted(ours, key=lambda config: config.source != "FromClass")
+    earlier = (snapshot.claims or {}).get(uid)
+    attached = {resource for resource, offer in snapshot.offers.items() if offer.resource.attached}
+    attached.update(claimed.resource for claimed in (earlier.attached if earlier else ()))
 
-    `names` has resource and ID by name in a slice. Only the resources in `attached` take parameters.
-    """
-    if claim is None:
-        raise ClaimError("the claim does not exist")
-    if claim["metadata"]["uid"] != uid:
-        raise ClaimError("the claim has been replaced by another of the same name")
-    if not (allocation := (claim.get("status") or {}).get("allocation")):
-        raise ClaimError("the claim is not allocated")
-    try:
-        devices = msgspec.convert(allocation.get("devices") or {}, _Devices)
-    except msgspec.ValidationError as error:
-        raise ClaimError(f"the claim's allocation cannot be read: {error}") from error
-
-    ours = (each for each in devices.config or () if each.opaque and each.opaque.driver == DRA_DRIVER)
-    configs = sorted(ours, key=lambda each: each.source != "FromClass")
-    claimed, takers = [], []
-    for result in devices.results or ():
-        if result.driver != DRA_DRIVER:
-            continue
-        if result.pool != pool:
-            raise ClaimError(f"device {result.device} is in the pool {result.pool}, and this node is {pool}")
-        if result.device not in names:
-            raise ClaimError(f"this node has no device {result.device} now")
-        # Containers name the main request, also where the scheduler chose `main/alternative`.
-        request = result.request.partition("/")[0]
-        (resource, id), admin = names[result.device], bool(result.admin)
-        moved = resource in attached and not admin
-        parameters = tuple(
-            each.opaque.parameters for each in configs if moved and each.opaque and each.covers(result)
-        )
-        claimed.append(Claimed(request, resource, id, admin, result.share or "", moved, parameters))
-        takers += [result] if resource in attached else []
+    claimed = [_claimed(result, configs, pool, snapshot, attached) for result in results]
+    configurable = [
+        result for result, device in zip(results, claimed, strict=True) if device.resource in attached
+    ]
     for config in configs:
         # One for an alternative that the scheduler did not choose covers no result.
-        if any(map(config.covers, devices.results or ())) and not any(map(config.covers, takers)):
+        if any(map(config.covers, devices.results or ())) and not any(map(config.covers, configurable)):
             where = "DeviceClass" if config.source == "FromClass" else "claim"
-            raise ClaimError(f"such a device takes no opaque parameters; remove `config` from the {where}")
-    return tuple(claimed)
+            raise RefusedError(f"such a device takes no opaque parameters; remove `config` from the {where}")
+    return ClaimRecord(namespace, name, tuple(claimed), pods=reserved_for(claim))
+
+
+def _allocated_devices(claim: Mapping[str, Any] | None, uid: str) -> _Devices:
+    if claim is None:
+        raise RefusedError("the claim does not exist")
+    if claim["metadata"]["uid"] != uid:
+        raise RefusedError("the claim has been replaced by another of the same name")
+    allocation = (claim.get("status") or {}).get("allocation")
+    if not allocation:
+        raise RefusedError("the claim is not allocated")
+    try:
+        return msgspec.convert(allocation.get("devices") or {}, _Devices)
+    except msgspec.ValidationError as error:
+        raise RefusedError(f"the claim's allocation cannot be read: {error}") from error
+
+
+def _claimed(
+    result: _Result, configs: Sequence[_Config], pool: str, snapshot: Snapshot, attached: Collection[str]
+) -> Claimed:
+    if result.pool != pool:
+        raise RefusedError(f"device {result.device} is in the pool {result.pool}, and this node is {pool}")
+    device = snapshot.device_in_slices(result.device)
+    if device is None:
+        raise RefusedError(f"this node has no device {result.device} now")
+    # Containers name the main request, also where the scheduler chose `main/alternative`.
+    request = result.request.partition("/")[0]
+    is_moved = device[0] in attached and not result.admin
+    covering = [config.opaque for config in configs if is_moved and config.opaque and config.covers(result)]
+    parameters = tuple(opaque.parameters for opaque in covering)
+    return Claimed(request, *device, bool(result.admin), result.share or "", is_moved, parameters)

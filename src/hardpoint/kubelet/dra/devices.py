@@ -1,11 +1,11 @@
-"""The inventory as entries of ResourceSlices. One bad entry would get its whole slice refused."""
+"""The snapshot as entries of ResourceSlices. One bad entry would get its whole slice refused."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from hardpoint.api.model import DRA_DRIVER, Device, Resource, dra_device_name
-from hardpoint.inventory import Offer
+from hardpoint.core.snapshot import Offer
 from hardpoint.linux import pci
 from hardpoint.linux.host import Host
 from hardpoint.linux.quantity import format_binary

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from hardpoint.clients.kube import ApiError, Client, url
 from hardpoint.config import Options
+from hardpoint.kubelet.cdi import CLAIM_SPEC_PREFIX
 from hardpoint.kubelet.dra.paths import DraPaths
-from hardpoint.kubelet.dra.records import claims_file
 from hardpoint.kubelet.dra.slices import SLICES, selector
-from hardpoint.kubelet.dra.store import SPEC_PREFIX
+from hardpoint.kubelet.dra.store import claims_file
 
 
 def prepared_claims(options: Options) -> list[str]:
@@ -21,7 +21,7 @@ def files(options: Options) -> list[Path]:
     paths = DraPaths(options)
     return [
         *paths.sockets(),
-        *sorted(Path(options.cdi_dir).glob(f"*{SPEC_PREFIX}*")),
+        *sorted(Path(options.cdi_dir).glob(f"*{CLAIM_SPEC_PREFIX}*")),
         *filter(Path.exists, (paths.sliced, paths.lock)),
         *sorted(paths.claims.parent.glob(f"*{paths.claims.name}*")),
     ]

@@ -18,7 +18,7 @@ from hardpoint._util.logs import ErrorLog
 from hardpoint.api.model import DRA_DRIVER, short_hash
 from hardpoint.clients.kube import ApiError, Client, Object, url
 from hardpoint.config import Options
-from hardpoint.inventory import Offer
+from hardpoint.core.snapshot import Offer
 from hardpoint.kubelet.dra.devices import Entry, pages, untainted
 from hardpoint.kubelet.dra.paths import DraPaths
 from hardpoint.linux.host import Host

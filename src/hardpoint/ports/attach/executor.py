@@ -11,37 +11,30 @@ from typing import Any, NamedTuple
 from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
-from hardpoint._util.aio import Latest, Wakeup, in_daemon_thread
+from hardpoint._util.aio import Backoff, Latest, Wakeup, in_daemon_thread, reconcile
 from hardpoint._util.errors import HardpointError
 from hardpoint._util.logs import ErrorLog
 from hardpoint.api.model import Attachment, Device, NetworkData, Sandbox
-from hardpoint.api.provider import Provider
 from hardpoint.clients.cri import ContainerRuntime, sandbox_at
 from hardpoint.clients.proto.cri_pb2 import PodSandbox
 from hardpoint.config import Options
-from hardpoint.inventory import Inventory
-from hardpoint.inventory.table import Delivery
 from hardpoint.linux.host import Host, boot_id
+from hardpoint.loop import CoreLoop
+from hardpoint.ports.attach.health import AttachmentHealth
 from hardpoint.ports.attach.plan import Attach, Move, NodeState, plan, plan_sandbox, plan_start
-from hardpoint.ports.attach.records import (
-    AttachmentRecord,
-    Kinds,
-    check,
-    describe,
-    release,
-    state_file,
-)
-from hardpoint.ports.attach.reporting import report
+from hardpoint.ports.attach.records import AttachmentRecord, Kinds, describe, release, state_file
+from hardpoint.sources.kubelet import Kubelet
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 1  # the kubelet says when a container starts, and never when a pod ends
-RETURN_SECONDS = 10  # the kernel hands back a dead namespace's devices a little later
-SKIPPED_SECONDS = 10  # a kubelet skips PreStartContainer between its own start and the plugin's registration
-CHECK_SECONDS = 0.5  # the node hears nothing of what happens to a device inside a pod
-STUCK_SECONDS = 30  # after this long, a device that will not come back is unhealthy
-RETRY_SECONDS = 10  # for a claim's device: no call comes when its container is tried again
-LISTED_SECONDS = 30  # the runtime lists a sandbox only some time after NRI has announced it
+POLL_SECONDS = 1  # The kubelet says when a container starts, and never when a pod ends.
+RETURN_SECONDS = 10  # The kernel hands back a dead namespace's devices a little later.
+SKIPPED_SECONDS = 10  # A kubelet skips PreStartContainer between its own start and the plugin's registration.
+RETRY_SECONDS = 10  # For a claim's device, no call comes when its container is tried again.
+LISTED_SECONDS = 30  # The runtime lists a sandbox only some time after NRI has announced it.
+_RETURN_POLL_SECONDS = 0.1
+
+_Moving = asyncio.Task[HardpointError | None]
 
 
 class _Announced(NamedTuple):
@@ -51,33 +44,28 @@ class _Announced(NamedTuple):
 
 
 class Executor:
-    def __init__(self, options: Options, inventory: Inventory, kinds: Kinds) -> None:
+    def __init__(self, options: Options, core: CoreLoop, kubelet: Kubelet, kinds: Kinds) -> None:
         self._options = options
-        self._inventory = inventory
+        self._core = core
+        self._kubelet = kubelet
         self._kinds = kinds
         self._file = state_file(options)
         self._runtime = ContainerRuntime(options.cri_socket)
         self._wake = Wakeup()
-        self._loading = asyncio.Lock()
         self._locked = Latest(frozenset[str]())  # device IDs
-        self._moving: set[asyncio.Task[HardpointError | None]] = set()
-        self._failing_since: dict[str, float] = {}
-        self._problems: dict[str, str] = {}
-        self._checking: asyncio.Task[None] | None = None
-        self._watched: list[AttachmentRecord] = []
-        self._check_errors = ErrorLog(log, "checking attached devices")
-        # When, by sandbox and device: a failure must not repeat each second.
+        self._health = AttachmentHealth(options, core, kinds, self._locked)
+        self._moving: set[_Moving] = set()
+        self._move_errors = ErrorLog(log, "moving attached devices")
+        # By sandbox and device: when it was tried. A failure must not repeat each second.
         self._tried: dict[tuple[str, str], float] = {}
-        self._failures: dict[str, Delivery] = {}  # of claims' devices
-        self._accepted: dict[str, str] = {}  # of the problems
-        self._announced: dict[str, _Announced] = {}  # by ID
-        self._first_seen: dict[str, float] = {}  # by sandbox
+        self._announced: dict[str, _Announced] = {}  # by the sandbox's ID
+        self._first_seen: dict[str, float] = {}  # likewise
 
     async def pre_start(self, resource: str, ids: Collection[str]) -> None:
         """Raises HardpointError."""
 
         async def choose() -> Move:
-            await self._inventory.tracker.refresh()
+            await self._kubelet.refresh()
             return plan_start(await self._look(), resource, ids)
 
         await self._finish(self._start(frozenset(ids), choose))
@@ -87,279 +75,244 @@ class Executor:
         if not netns:
             raise _on_host_network(ids)
         self._announced[sandbox.id] = _Announced(sandbox, netns, time.monotonic())
-        self._tried |= {(sandbox.id, id): time.monotonic() for id in ids}
+        self._note_tried(sandbox, ids)
         moved: set[str] = set()
 
         async def choose(id: str) -> Move:
-            move = plan_sandbox(self._state([sandbox], await self._load()), id)
+            move = plan_sandbox(self._node([sandbox], await self._health.load()), id)
             moved.update(move.ids)
             return move
 
         for id in sorted(ids):
-            if id not in moved:  # one move takes all that are of one provider
+            if id not in moved:  # One move takes all that are of one provider.
                 await self._finish(self._start(frozenset(ids), functools.partial(choose, id)))
 
-    async def stop_sandbox(self, sandbox: str) -> None:
+    async def stop_sandbox(self, sandbox_id: str) -> None:
         """Take its devices back while its namespace is still there. Raises HardpointError."""
-        self._announced.pop(sandbox, None)
-        attachments = self._inventory.assignments.value.attachments
+        self._announced.pop(sandbox_id, None)
 
         async def choose() -> Move:
-            records = (await self._load()).values()
-            return Move([each for each in records if each.attachment.sandbox.id == sandbox])
+            records = (await self._health.load()).values()
+            return Move([record for record in records if record.attachment.sandbox.id == sandbox_id])
 
-        if ids := frozenset(id for id, each in attachments.items() if each.sandbox.id == sandbox):
+        attachments = self._core.snapshot.value.held.attachments
+        ids = frozenset(id for id, attachment in attachments.items() if attachment.sandbox.id == sandbox_id)
+        if ids:
             await self._finish(self._start(ids, choose))
 
-    async def _finish(self, moving: "asyncio.Task[HardpointError | None]") -> None:
-        moving.add_done_callback(lambda _: self._wake.set())
-        # The caller may hang up, but a thread cannot be stopped, so the lock must last as long as it does.
-        if error := await asyncio.shield(moving):
-            raise error
-
     async def run(self) -> None:
-        inventory, error_log = self._inventory, ErrorLog(log, "looking after attached devices")
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._health.run())
+            retry = Backoff(POLL_SECONDS, POLL_SECONDS)
+            await reconcile(
+                "looking after attached devices", self._step, [self._core.snapshot], self._wake, retry
+            )
 
-        def log_failure(moving: "asyncio.Task[HardpointError | None]") -> None:
-            if not moving.cancelled() and (error := moving.result()):
-                error_log.report(error)
+    async def _step(self) -> float | None:
+        """It looks even with nothing to do, so that a wrong --cri-socket is logged before a pod needs it."""
+        try:
+            node = await self._look()
+        except HardpointError as error:
+            if self._is_in_use() or os.path.exists(self._file.path):
+                raise
+            self._move_errors.report(error)
+            return None
+        moves = self._plan(node)
+        for move in moves:
+            if not move.ids & self._locked.value:
+                moving = self._start(move.ids, functools.partial(self._plan_again, move))
+                moving.add_done_callback(self._log_failure)
+        if not moves:
+            self._move_errors.clear()
+        complete = (record for record in node.records.values() if record.complete)
+        self._health.watched.set(
+            [record for record in complete if record.attachment.sandbox.id in node.ready]
+        )
+        return POLL_SECONDS if moves or self._is_in_use() else None
 
-        with (
-            inventory.assignments.listening(self._wake.set),
-            inventory.snapshot.listening(self._wake.set),
-            inventory.handover.orders.listening(self._wake.set),
-        ):
-            while True:
-                try:
-                    # Also with nothing to do, so that a wrong --cri-socket is logged before a pod needs it.
-                    moves = self._plan(node := await self._look())
-                except HardpointError as error:
-                    error_log.report(error)
-                    await self._wake.sleep(
-                        POLL_SECONDS if self._in_use() or os.path.exists(self._file.path) else None
-                    )
-                    continue
-                for move in (move for move in moves if not move.ids & self._locked.value):
-                    again = functools.partial(self._plan_again, move)
-                    self._start(move.ids, again).add_done_callback(log_failure)
-                self._watch(node)
-                if not moves:
-                    error_log.clear()
-                await self._wake.sleep(POLL_SECONDS if moves or self._in_use() else None)
+    def _log_failure(self, moving: _Moving) -> None:
+        if not moving.cancelled() and moving.result():
+            self._move_errors.report(moving.result())
 
-    def _watch(self, node: NodeState) -> None:
-        ready = {sandbox.id for sandbox in node.sandboxes}
-        self._watched = [
-            it for it in node.records.values() if it.complete and it.attachment.sandbox.id in ready
-        ]
-        if self._watched and (self._checking is None or self._checking.done()):
-            self._checking = asyncio.create_task(self._check())
-
-    async def _check(self) -> None:
-        """Takes no lock, so that it holds up no move. A finding that a move has overtaken is dropped."""
-        due: dict[str, float] = {}
-        while self._watched:
-            now, failed = time.monotonic(), False
-            for record in self._watched:
-                id, kind = record.attachment.id, self._kinds().get(record.provider)
-                if kind is None or id in self._locked.value or now < due.get(id, 0):
-                    continue
-                due[id] = now + kind.check_seconds
-                try:
-                    problem = await in_daemon_thread(functools.partial(check, self._options, record, kind))
-                    if problem != self._problems.get(id, ""):
-                        await self._note(record, problem)
-                except HardpointError as error:
-                    self._check_errors.report(error)
-                    failed, due[id] = True, 0
-            if not failed:
-                self._check_errors.clear()
-            await asyncio.sleep(CHECK_SECONDS)
-
-    async def _note(self, record: AttachmentRecord, problem: str) -> None:
-        id = record.attachment.id
-        if (await self._load()).get(id) == record and id not in self._locked.value:
-            self._problems.pop(id, None)
-            self._problems |= {id: problem} if problem else {}
-            await self._load()
-
-    def _in_use(self) -> bool:
-        table, offers = self._inventory.assignments.value, self._inventory.snapshot.value.offers
-        attached = {name for name, offer in offers.items() if offer.resource.attached}
-        return bool(table.attachments) or any(each.resource in attached for each in table)
+    def _is_in_use(self) -> bool:
+        snapshot = self._core.snapshot.value
+        attached = {name for name, offer in snapshot.offers.items() if offer.resource.attached}
+        return bool(snapshot.held.attachments) or any(name in attached for name, _ in snapshot.held.devices)
 
     async def _look(self) -> NodeState:
-        # Records first: one that was written after the sandboxes were listed would look abandoned.
-        records = await self._load()
-        announced = dict(self._announced)
+        # The records come first: one that was written after the sandboxes were listed would look abandoned.
+        records = await self._health.load()
+        announced = list(self._announced.values())
         listed = await self._runtime.ready_sandboxes()
-        for id, each in list(announced.items()):
-            if time.monotonic() - each.when > LISTED_SECONDS or any(other.id == id for other in listed):
-                del announced[id]
-                self._announced.pop(id, None)
-        return self._state([*(each.sandbox for each in reversed(announced.values())), *listed], records)
+        listed_ids = {sandbox.id for sandbox in listed}
+        unlisted = []
+        for sandbox, _, when in reversed(announced):
+            if sandbox.id in listed_ids or time.monotonic() - when > LISTED_SECONDS:
+                self._announced.pop(sandbox.id, None)
+            else:
+                unlisted.append(sandbox)
+        return self._node([*unlisted, *listed], records)
 
-    def _state(self, sandboxes: list[PodSandbox], records: dict[str, AttachmentRecord]) -> NodeState:
-        inventory = self._inventory
-        table, offers = inventory.assignments.value, inventory.snapshot.value.offers
-        return NodeState(table, offers, sandboxes, records, inventory.handover.orders.value, self._in_doubt)
+    def _node(self, sandboxes: list[PodSandbox], records: dict[str, AttachmentRecord]) -> NodeState:
+        return NodeState(self._core.latest(), sandboxes, records, self._health.in_doubt)
 
     def _plan(self, node: NodeState) -> list[Move]:
         now = time.monotonic()
-        self._first_seen = {each.id: self._first_seen.get(each.id, now) for each in node.sandboxes}
+        self._first_seen = {sandbox.id: self._first_seen.get(sandbox.id, now) for sandbox in node.sandboxes}
+        claimed = {
+            device.id for record in (node.snapshot.claims or {}).values() for device in record.attached
+        }
         self._tried = {
-            (sandbox, id): when
-            for (sandbox, id), when in self._tried.items()
-            if (now - when < RETRY_SECONDS if id in node.orders else sandbox in self._first_seen)
+            (sandbox_id, id): when
+            for (sandbox_id, id), when in self._tried.items()
+            if (now - when < RETRY_SECONDS if id in claimed else sandbox_id in self._first_seen)
         }
         overdue = {id for id, since in self._first_seen.items() if now - since >= SKIPPED_SECONDS}
         return plan(node, overdue, self._tried)
 
     async def _plan_again(self, before: Move) -> Move:
         if before.attach and not before.attach.claims:
-            await self._inventory.tracker.refresh()
-        return next((move for move in self._plan(await self._look()) if move.ids & before.ids), Move(()))
+            await self._kubelet.refresh()
+        moves = self._plan(await self._look())
+        return next((move for move in moves if move.ids & before.ids), Move(()))
 
-    def _start(
+    def _note_tried(self, sandbox: PodSandbox, ids: Collection[str]) -> None:
+        self._tried |= {(sandbox.id, id): time.monotonic() for id in ids}
+
+    def _start(self, ids: frozenset[str], choose: Callable[[], Awaitable[Move]]) -> _Moving:
+        moving = asyncio.create_task(self._move_under_lock(ids, choose))
+        self._moving.add(moving)
+        moving.add_done_callback(self._moving.discard)
+        return moving
+
+    async def _finish(self, moving: _Moving) -> None:
+        moving.add_done_callback(lambda _: self._wake.set())
+        # The caller may hang up, but a thread cannot be stopped, so the lock must last as long as it does.
+        error = await asyncio.shield(moving)
+        if error:
+            raise error
+
+    async def _move_under_lock(
         self, ids: frozenset[str], choose: Callable[[], Awaitable[Move]]
-    ) -> "asyncio.Task[HardpointError | None]":
+    ) -> HardpointError | None:
         """The move is chosen under the lock, since the one before it may have changed the node."""
-
-        async def locked(ids: frozenset[str]) -> HardpointError | None:
+        while True:
             await self._locked.until(ids.isdisjoint)
             self._locked.set(self._locked.value | ids)
             try:
-                if (move := await choose()).ids <= ids:
+                move = await choose()
+                if move.ids <= ids:
                     await self._execute(move)
                     return None
             except HardpointError as error:
                 return error
             finally:
                 self._locked.set(self._locked.value - ids)
-            return await locked(ids | move.ids)
-
-        self._moving.add(task := asyncio.create_task(locked(ids)))
-        task.add_done_callback(self._moving.discard)
-        return task
+            ids |= move.ids
 
     async def _execute(self, move: Move) -> None:
-        if move.attach:
-            self._tried |= {(move.attach.sandbox.id, id): time.monotonic() for id in move.attach.devices}
-        deadline, waiting = time.monotonic() + RETURN_SECONDS, move.release
-        while waiting:
-            problems = {each.attachment.id: await self._release(each) for each in waiting}
-            waiting = [each for each in waiting if move.attach and problems[each.attachment.id]]
-            if waiting and time.monotonic() > deadline:
-                raise HardpointError(problems[waiting[0].attachment.id])
-            await asyncio.sleep(0.1 if waiting else 0)
-        if move.attach and move.attach.claims:
-            await self._deliver(move.attach)
-        # A pod on the node's network sees them where they are.
-        elif move.attach and (sandbox := await self._runtime.sandbox(move.attach.sandbox)):
-            await self._attach(move.attach, sandbox)
+        attach = move.attach
+        if attach is None:
+            for record in move.release:
+                await self._release(record)
+            return
+        self._note_tried(attach.sandbox, attach.devices)
+        await self._until_released(move.release)
+        if attach.claims:
+            await self._attach_claimed(attach)
+            return
+        sandbox = await self._runtime.sandbox(attach.sandbox)
+        if sandbox:  # A pod on the node's network sees its devices where they are.
+            await self._attach(attach, sandbox)
 
-    async def _deliver(self, attach: Attach) -> None:
+    async def _until_released(self, records: Collection[AttachmentRecord]) -> None:
+        deadline = time.monotonic() + RETURN_SECONDS
+        while True:
+            outcomes = [(record, await self._release(record)) for record in records]
+            problems = [problem for _, problem in outcomes if problem]
+            if not problems:
+                return
+            if time.monotonic() > deadline:
+                raise HardpointError(problems[0])
+            records = [record for record, problem in outcomes if problem]
+            await asyncio.sleep(_RETURN_POLL_SECONDS)
+
+    async def _attach_claimed(self, attach: Attach) -> None:
         try:
-            if announced := self._announced.get(attach.sandbox.id):
+            announced = self._announced.get(attach.sandbox.id)
+            if announced:
                 sandbox = sandbox_at(attach.sandbox, announced.netns)
             else:
                 sandbox = await self._runtime.sandbox(attach.sandbox)
             if sandbox is None:
                 raise _on_host_network(attach.devices)
             await self._attach(attach, sandbox)
-            for id in attach.devices.keys() & self._problems.keys():
-                await self._accept(id, type(attach.devices[id][0].provider))
+            offer, _ = next(iter(attach.devices.values()))
+            await self._health.note_attached(attach.devices, type(offer.provider))
         except HardpointError as error:
-            self._failures |= {id: Delivery(claim, problem=str(error)) for id, claim in attach.claims.items()}
+            self._health.note_failed_attach(attach.claims.items(), str(error))
             raise
-        else:
-            for id in attach.devices:
-                self._failures.pop(id, None)
         finally:
-            await self._load()
-
-    async def _accept(self, id: str, kind: type[Provider]) -> None:
-        """What is still wrong after `attach`, such as a pulled cable, holds up no container."""
-        record = (await self._load())[id]
-        if problem := await in_daemon_thread(lambda: check(self._options, record, kind)):
-            self._problems[id] = self._accepted[id] = problem
-        else:
-            self._problems.pop(id, None)
-
-    @property
-    def _in_doubt(self) -> set[str]:
-        """Devices that may have left their pods. Through DRA, no call comes when a container restarts."""
-        return {id for id, problem in self._problems.items() if problem != self._accepted.get(id)}
+            await self._health.load()
 
     async def _attach(self, attach: Attach, sandbox: Sandbox) -> None:
-        loop, held = asyncio.get_running_loop(), self._inventory.held()
-        host = Host(self._options.host_root, cni_bin_dir=self._options.cni_bin_dir)
-        offers, devices = zip(*attach.devices.values(), strict=True)
-
-        def save(device: Device, saved: Any) -> None:
-            offer, _ = attach.devices[device.id]
-            claim = attach.claims.get(device.id, "")
-            attachment = Attachment(offer.resource.name, device.id, sandbox, to_builtins(saved), claim=claim)
-            section = offer.key.partition("/")[0]  # which outlasts an entry of a list
-            self._file.put(device.id, AttachmentRecord(section, boot_id(), attachment))
-            # Before the device leaves the node, so that no scan takes it for lost.
-            asyncio.run_coroutine_threadsafe(self._load(), loop).result()
-
-        async def recorded() -> list[AttachmentRecord]:
-            return [each for id, each in (await self._load()).items() if id in attach.devices]
-
-        annotations = dict(attach.sandbox.annotations)
         try:
-            returned = await in_daemon_thread(
-                lambda: offers[0].provider.attach(host, held, list(devices), sandbox, annotations, save)
-            )
-            networks = (
-                convert(to_builtins(dict(returned or {})), dict[str, NetworkData]) if attach.claims else {}
-            )
+            networks = await self._call_provider(attach, sandbox)
         except Exception as error:
-            for record in await recorded():
+            for record in await self._records_of(attach):
                 if not record.complete:
                     await self._release(record)
             if isinstance(error, OSError | ValueError):
                 raise HardpointError(describe(error)) from error
             raise
-        for record in (records := await recorded()):
+        records = await self._records_of(attach)
+        for record in records:
             resource, id = record.attachment.resource, record.attachment.id
-            if (done := replace(record, complete=True, network=networks.get(id, record.network))) != record:
+            done = replace(record, complete=True, network=networks.get(id, record.network))
+            if done != record:
                 await in_daemon_thread(functools.partial(self._file.put, id, done))
                 log.info("%s: %s is in pod %s/%s", resource, id, sandbox.namespace, sandbox.pod)
-        if unsaved := attach.claims.keys() - {each.attachment.id for each in records}:
+        unsaved = attach.claims.keys() - {record.attachment.id for record in records}
+        if unsaved:
             raise HardpointError(f"there is no record of moving {min(unsaved)}; create the pod again")
+
+    async def _call_provider(self, attach: Attach, sandbox: Sandbox) -> dict[str, NetworkData]:
+        """Gives how each device of a claim shows in its pod."""
+        loop, held = asyncio.get_running_loop(), self._core.snapshot.value.held
+        host = Host(self._options.host_root, cni_bin_dir=self._options.cni_bin_dir)
+        offers, devices = zip(*attach.devices.values(), strict=True)
+        annotations = dict(attach.sandbox.annotations)
+
+        def save(device: Device, saved: Any) -> None:
+            offer, _ = attach.devices[device.id]
+            claim = attach.claims.get(device.id, "")
+            attachment = Attachment(offer.resource.name, device.id, sandbox, to_builtins(saved), claim=claim)
+            section = offer.key.partition("/")[0]  # That outlasts an entry of a list.
+            self._file.put(device.id, AttachmentRecord(section, boot_id(), attachment))
+            # The core hears of it before the device leaves the node, so that no scan takes it for lost.
+            asyncio.run_coroutine_threadsafe(self._health.load(), loop).result()
+
+        returned = await in_daemon_thread(
+            lambda: offers[0].provider.attach(host, held, list(devices), sandbox, annotations, save)
+        )
+        return convert(to_builtins(dict(returned or {})), dict[str, NetworkData]) if attach.claims else {}
+
+    async def _records_of(self, attach: Attach) -> list[AttachmentRecord]:
+        return [record for id, record in (await self._health.load()).items() if id in attach.devices]
 
     async def _release(self, record: AttachmentRecord) -> str:
         """Gives why it failed; empty if the device is back."""
         attachment, problem = record.attachment, ""
-        id, pod = attachment.id, f"{attachment.sandbox.namespace}/{attachment.sandbox.pod}"
+        pod = f"{attachment.sandbox.namespace}/{attachment.sandbox.pod}"
         try:
             await in_daemon_thread(lambda: release(self._options, record, self._kinds))
         except HardpointError as error:
-            problem = f"{id} has not come back from pod {pod}: {error}"
-            if time.monotonic() - self._failing_since.setdefault(id, time.monotonic()) >= STUCK_SECONDS:
-                if self._problems.get(id) != problem:
-                    log.warning("%s: %s", attachment.resource, problem)
-                self._problems[id] = problem
+            problem = f"{attachment.id} has not come back from pod {pod}: {error}"
+            self._health.note_failed_release(record, problem)
         else:
-            log.info("%s: %s is back from pod %s", attachment.resource, id, pod)
-        await self._load()
+            log.info("%s: %s is back from pod %s", attachment.resource, attachment.id, pod)
+        await self._health.load()
         return problem
-
-    async def _load(self) -> dict[str, AttachmentRecord]:
-        """From disk each time, since `hardpoint cleanup` also writes there."""
-        async with self._loading:
-            records = await in_daemon_thread(self._file.read)
-            for id in {*self._failing_since, *self._problems} - records.keys():
-                self._failing_since.pop(id, None)
-                self._problems.pop(id, None)
-            orders = self._inventory.handover.orders.value
-            self._failures = {id: each for id, each in self._failures.items() if id in orders}
-            self._accepted = {id: each for id, each in self._accepted.items() if id in self._problems}
-            report(self._inventory, records, self._problems, self._in_doubt, self._failures)
-            return records
 
 
 def _on_host_network(ids: Collection[str]) -> HardpointError:

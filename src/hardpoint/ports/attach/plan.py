@@ -1,10 +1,10 @@
-"""What has to move: assignments, sandboxes and records in; moves out. Pure.
+"""What has to move: the snapshot, sandboxes and records go in, and moves come out. It does no I/O.
 
 A device belongs in the newest ready sandbox of the pod that holds it, found by the pod's UID.
 Only the container runtime's word ends an attachment: the kubelet forgets a force-deleted pod while it runs.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,48 +12,64 @@ from msgspec.structs import replace
 from hardpoint._util.errors import HardpointError
 from hardpoint.api.model import EMPTY, Device
 from hardpoint.clients.proto.cri_pb2 import PodSandbox
-from hardpoint.inventory.snapshot import Offer
-from hardpoint.inventory.table import DeviceKey, Order, Table
+from hardpoint.core.allocations import DeviceKey, Phase
+from hardpoint.core.claims import Claimed
+from hardpoint.core.snapshot import Offer, Snapshot
 from hardpoint.ports.attach.records import AttachmentRecord
+
+Offered = dict[str, tuple[Offer, Device]]  # by device ID
 
 
 class NodeState(NamedTuple):
-    table: Table
-    offers: Mapping[str, Offer]
+    snapshot: Snapshot
     sandboxes: Sequence[PodSandbox]  # the ready ones, newest first
     records: Mapping[str, AttachmentRecord]  # by device ID
-    orders: Mapping[str, Order] = EMPTY  # likewise
-    in_doubt: Collection[str] = ()  # IDs of devices that may have left their pods
+    in_doubt: Collection[str] = ()  # the IDs of devices that may have left their pods
+
+    @property
+    def ready(self) -> set[str]:
+        return {sandbox.id for sandbox in self.sandboxes}
 
 
 class Attach(NamedTuple):
     """All of one pod's devices from one provider, through one API."""
 
     sandbox: PodSandbox
-    devices: Mapping[str, tuple[Offer, Device]]  # by ID; in order of container, resource name and ID
-    claims: Mapping[str, str] = EMPTY  # each one's claim, by UID. Through DRA, containers give no order
+    devices: Offered  # in the order of container, resource name and ID. Through DRA, containers give no order
+    claims: Mapping[str, str] = EMPTY  # the UID of each one's claim
 
 
 class Move(NamedTuple):
-    release: Sequence[AttachmentRecord]  # first
+    release: Sequence[AttachmentRecord]  # These go first.
     attach: Attach | None = None
 
     @property
     def ids(self) -> frozenset[str]:
-        return frozenset(
-            [*(each.attachment.id for each in self.release), *(self.attach.devices if self.attach else ())]
-        )
+        released = [record.attachment.id for record in self.release]
+        return frozenset([*released, *(self.attach.devices if self.attach else ())])
+
+
+def claimed_by(snapshot: Snapshot, pod_uid: str) -> dict[str, tuple[str, Claimed]]:
+    """By ID: the attached devices of a pod's prepared claims, each with its claim's UID."""
+    return {
+        claimed.id: (uid, claimed)
+        for uid, record in (snapshot.claims or {}).items()
+        if pod_uid in record.pods.values()
+        for claimed in record.attached
+    }
 
 
 def plan_start(node: NodeState, resource: str, ids: Collection[str]) -> Move:
     """For a container with these devices that is about to start. Raises HardpointError."""
     for attach in _wanted(node):
         if attach.devices.keys() >= set(ids) and not attach.claims:
-            if blocking := _still_in_use(attach, node):
+            blocking = _still_in_use(attach, node)
+            if blocking:
                 raise _taken(blocking)
             return Move(_elsewhere(attach, node), attach)
     named = ", ".join(sorted(ids))
-    if any(each.resource == resource and each.id in ids for each in node.table.pods.get("", ())):
+    holders = (holder for holder in node.snapshot.holders if holder.resource == resource and holder.id in ids)
+    if any(not holder.pod_uid for holder in holders):
         raise HardpointError(f"the kubelet's checkpoint names no pod for {named}; check --plugin-directory")
     raise HardpointError(
         f"the kubelet lists no pod with a ready sandbox that holds {named}; "
@@ -68,9 +84,10 @@ def plan_sandbox(node: NodeState, id: str) -> Move:
     """
     for attach in _wanted(node):
         if id in attach.claims:
-            earlier, uid = _elsewhere(attach, node), attach.sandbox.metadata.uid
-            if blocking := next((each for each in earlier if each.attachment.sandbox.uid != uid), None):
-                raise _taken(blocking)
+            earlier = _elsewhere(attach, node)
+            for record in earlier:
+                if record.attachment.sandbox.uid != attach.sandbox.metadata.uid:
+                    raise _taken(record)
             return Move(earlier, attach)
     raise HardpointError(f"device {id} is no longer found")
 
@@ -81,55 +98,67 @@ def plan(node: NodeState, overdue: Collection[str], tried: Collection[tuple[str,
     `overdue` has the sandboxes that have waited in vain for such a call, and `tried` the pairs of sandbox and
     device that are not to be tried again without one.
     """
-
-    def unfinished(attach: Attach, id: str) -> bool:
-        record, sandbox = node.records.get(id), attach.sandbox.id
-        if record and record.attachment.sandbox.id == sandbox:  # an agent may have been killed in mid-move
-            return not record.complete or (id in attach.claims and id in node.in_doubt)
-        return (
-            bool(attach.claims) or sandbox in overdue
-        )  # a claim's one call comes before the sandbox is ready
-
     moves: list[Move] = []
     planned: set[str] = set()
     for attach in _wanted(node):
-        due = any(unfinished(attach, id) and (attach.sandbox.id, id) not in tried for id in attach.devices)
-        if due and planned.isdisjoint(attach.devices) and not _still_in_use(attach, node):
+        untried = (id for id in attach.devices if (attach.sandbox.id, id) not in tried)
+        is_due = any(_is_unfinished(node, attach, id, overdue) for id in untried)
+        if is_due and planned.isdisjoint(attach.devices) and not _still_in_use(attach, node):
             moves.append(Move(_elsewhere(attach, node), attach))
             planned.update(attach.devices)
-    ready = {sandbox.id for sandbox in node.sandboxes}
     ended: dict[str, list[AttachmentRecord]] = {}
+    ready = node.ready
     for id, record in node.records.items():
         if record.attachment.sandbox.id not in ready and id not in planned:
             ended.setdefault(record.attachment.sandbox.id, []).append(record)
     return moves + [Move(records) for records in ended.values()]
 
 
+def _is_unfinished(node: NodeState, attach: Attach, id: str, overdue: Collection[str]) -> bool:
+    record = node.records.get(id)
+    if record and record.attachment.sandbox.id == attach.sandbox.id:
+        # An agent may have been killed in the middle of the move.
+        return not record.complete or (id in attach.claims and id in node.in_doubt)
+    # A claim's one call comes before the sandbox is ready, so it has been missed by now.
+    return bool(attach.claims) or attach.sandbox.id in overdue
+
+
 def _wanted(node: NodeState) -> Iterator[Attach]:
     seen = {""}
     for sandbox in node.sandboxes:
-        if (uid := sandbox.metadata.uid) in seen:
+        uid = sandbox.metadata.uid
+        if uid in seen:
             continue
         seen.add(uid)
-        listed = [
-            (each.resource, each.id)
-            for each in node.table.pods.get(uid, ())
-            if each.api == "device-plugin" and each.container and each not in node.table.leaving
-        ]
-        yield from (Attach(sandbox, devices) for devices in _by_provider(node, listed))
-        ordered = sorted((order.resource, id) for id, order in node.orders.items() if uid in order.pods)
-        for devices in _by_provider(node, ordered):
+        for devices in _by_provider(node.snapshot, _listed_for(node.snapshot, uid)):
+            yield Attach(sandbox, devices)
+        claimed = claimed_by(node.snapshot, uid)
+        for devices in _by_provider(node.snapshot, sorted(device.device for _, device in claimed.values())):
             configured = {
-                id: (offer, replace(device, parameters=node.orders[id].parameters))
+                id: (offer, replace(device, parameters=claimed[id][1].parameters))
                 for id, (offer, device) in devices.items()
             }
-            yield Attach(sandbox, configured, {id: node.orders[id].claim for id in devices})
+            yield Attach(sandbox, configured, {id: claimed[id][0] for id in devices})
 
 
-def _by_provider(node: NodeState, keys: Sequence[DeviceKey]) -> Collection[dict[str, tuple[Offer, Device]]]:
-    groups: dict[str, dict[str, tuple[Offer, Device]]] = {}
-    for resource, id in keys:
-        if (offer := node.offers.get(resource)) and offer.resource.attached and id in offer.devices:
+def _listed_for(snapshot: Snapshot, pod_uid: str) -> list[DeviceKey]:
+    """The devices that the kubelet lists for a pod's containers on the device plugin API, in their order."""
+    listed = [
+        allocation
+        for allocation in snapshot.allocations
+        if allocation.api == "device-plugin"
+        and allocation.phase is Phase.RUNNING
+        and not allocation.provisional
+        if any(holder.pod_uid == pod_uid and holder.container for holder in allocation.holders)
+    ]
+    return [allocation.device for allocation in sorted(listed, key=lambda allocation: allocation.position)]
+
+
+def _by_provider(snapshot: Snapshot, devices: Iterable[DeviceKey]) -> Collection[Offered]:
+    groups: dict[str, Offered] = {}
+    for resource, id in devices:
+        offer = snapshot.offers.get(resource)
+        if offer and offer.resource.attached and id in offer.devices:
             groups.setdefault(offer.key, {})[id] = offer, offer.devices[id]
     return groups.values()
 
@@ -145,5 +174,5 @@ def _elsewhere(attach: Attach, node: NodeState) -> list[AttachmentRecord]:
 
 
 def _still_in_use(attach: Attach, node: NodeState) -> AttachmentRecord | None:
-    ready = {sandbox.id for sandbox in node.sandboxes}
-    return next((each for each in _elsewhere(attach, node) if each.attachment.sandbox.id in ready), None)
+    in_ready = (record for record in _elsewhere(attach, node) if record.attachment.sandbox.id in node.ready)
+    return next(in_ready, None)

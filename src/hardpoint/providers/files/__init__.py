@@ -9,14 +9,15 @@ from typing import ClassVar
 from msgspec.structs import force_setattr, replace
 
 from hardpoint._util.shapes import Name
+from hardpoint.api.file_finder import FileFinder
 from hardpoint.api.hardware import hardware_at
-from hardpoint.api.model import Device, Held, Resource, Scan, check_resource_name
+from hardpoint.api.model import Device, Hardware, Held, Resource, Scan, check_resource_name
 from hardpoint.linux.host import Host
 from hardpoint.providers.files.cards import Cards
 from hardpoint.providers.files.groups import MAX_COUNT, Group, Settings
 from hardpoint.providers.files.paths import idle_directories, path_unit, unmatched, zipped
 from hardpoint.providers.files.short import PathForm, PresetForm, UsbForm
-from hardpoint.providers.files.units import Holders, Unit
+from hardpoint.providers.files.units import Holders, Look, Unit
 from hardpoint.providers.files.usb import usb_units
 
 _REGROUPED = "its files are grouped differently now, and its pod keeps them"
@@ -35,6 +36,7 @@ _CONTROL_FILES = {
 class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=False):
     # By the key that an entry with no groups has. An entry that is only a word is the first one's value.
     short_forms: ClassVar = {"preset": PresetForm, "path": PathForm, "usb": UsbForm}
+    follows_paths: ClassVar[bool] = True  # as in Look
 
     name: Name
     groups: tuple[Group, ...] = ()
@@ -53,62 +55,78 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
         return f"{self.domain}/{self.name}"
 
     def scan(self, host: Host, held: Held) -> Scan:
-        name, devices = self.resource_name, dict[str, Device]()
+        name = self.resource_name
+        devices: dict[str, Device] = {}
         missing: list[str] = [] if self.groups else ["it has no preset, path, usb or groups"]
         warnings = [spec.warning for group in self.groups for spec in group.paths if spec.warning]
         for unit, holders in _distinct(self._units(host, held, missing)):
             if len(devices) > MAX_COUNT:
-                break  # the agent refuses a list this long, so the rest would only cost memory
+                break  # The agent refuses a list this long, so the rest would only cost memory.
             warnings += idle_directories(unit.grant, host)
-            grant = replace(unit.grant, env=self.env)
-            for id in holders.ids(unit.identity):
-                exclusive = holders.copies == 1
-                devices[id] = Device(
-                    id,
-                    grant,
-                    unit.problem,
-                    unit.numa_node,
-                    unit.attributes,
-                    exclusive=exclusive,
-                    hardware=unit.hardware,
-                )
+            device = Device(
+                "",
+                replace(unit.grant, env=self.env),
+                unit.problem,
+                unit.numa_node,
+                unit.attributes,
+                exclusive=holders.copies == 1,
+                hardware=unit.hardware,
+                files=unit.files,
+            )
+            devices |= {id: replace(device, id=id) for id in holders.ids(unit.identity)}
         old_socket = f"gdp-{base64.b64encode(name.encode()).decode()}-*.sock"
         return Scan(
             [Resource(name, list(devices.values()), replaces=(old_socket,))],
-            warnings=[f"{name}: {each}" for each in dict.fromkeys(warnings)],
+            warnings=[f"{name}: {warning}" for warning in dict.fromkeys(warnings)],
             missing={name: "; ".join(dict.fromkeys(missing))} if missing else {},
             withdrawn=dict.fromkeys(self._regrouped(host, held, devices), _REGROUPED),
         )
 
     def _regrouped(self, host: Host, held: Held, found: Collection[str]) -> list[str]:
         """Held IDs that have gone though their files are untouched, as when a new match shifts the pairs."""
-        gone = {
-            id: {(str(each), each.inode) for each in held.hardware.get((resource, id), ()) if each.inode}
-            for resource, id in sorted(held.devices)
-            if resource == self.resource_name and id not in found
-        }
-        specs = [spec for group in self.groups for spec in group.paths] if gone else []
-        matches = hardware_at((path for spec in specs for path in host.glob(spec.pattern)), host)
-        present = {(str(each), each.inode) for each in matches}
-        return [id for id, files in gone.items() if files and files <= present]
+        gone = [
+            id for resource, id in sorted(held.devices) if resource == self.resource_name and id not in found
+        ]
+        if not gone:
+            return []
+        patterns = [spec.pattern for group in self.groups for spec in group.paths]
+        matches = _granted_files(
+            hardware_at((path for pattern in patterns for path in host.glob(pattern)), host)
+        )
+        held_files = {id: _granted_files(held.hardware.get((self.resource_name, id), ())) for id in gone}
+        return [id for id, files in held_files.items() if files and files <= matches]
 
     def _units(self, host: Host, held: Held, missing: list[str]) -> Iterator[tuple[Unit, Holders]]:
-        named = Counter(spec.pattern for group in self.groups for spec in group.paths)
-        companions = {pattern for pattern, times in named.items() if times > 1} | _CONTROL_FILES
+        look = Look(host, FileFinder(host), self.follows_paths)
+        times_named = Counter(spec.pattern for group in self.groups for spec in group.paths)
+        companions = {pattern for pattern, times in times_named.items() if times > 1} | _CONTROL_FILES
+        uses_cdi = self.api == "dra" or self.device_owner == "container"
         for group in self.groups:
             holders = Holders(held, self.resource_name, group.count or 1)
             if group.usb:
-                yield from ((unit, holders) for unit in usb_units(group.usb, host, holders, missing))
+                yield from ((unit, holders) for unit in usb_units(group.usb, look, holders, missing))
             elif group.paths:
-                cdi = self.api == "dra" or self.device_owner == "container"
-                found = group.find(host) if isinstance(group, Cards) else zipped(group.paths, host)
-                units = (path_unit(chosen, host, companions, cdi, self.exclusive) for chosen in found)
-                if (first := next(units, None)) is None:
+                matched = False
+                for chosen in group.find(host) if isinstance(group, Cards) else zipped(group.paths, host):
+                    matched = True
+                    yield path_unit(chosen, look, companions, uses_cdi, self.exclusive), holders
+                if not matched:
                     missing.append(f"nothing matches {unmatched(group.paths, host)}")
-                else:
-                    yield from ((unit, holders) for unit in itertools.chain([first], units))
             else:
                 missing.append("a group has neither paths nor usb")
+
+
+class ExactDeviceFiles(DeviceFiles, frozen=True, kw_only=True):
+    """As generic-device-plugin grants them, whose pod has no directory of the host for links.
+
+    A container whose hardware is no longer at its path does not start.
+    """
+
+    follows_paths: ClassVar[bool] = False
+
+
+def _granted_files(hardware: Iterable[Hardware]) -> set[tuple[str, int]]:
+    return {(str(piece), piece.inode) for piece in hardware if piece.inode}
 
 
 def _distinct(units: Iterable[tuple[Unit, Holders]]) -> Iterator[tuple[Unit, Holders]]:
@@ -118,10 +136,11 @@ def _distinct(units: Iterable[tuple[Unit, Holders]]) -> Iterator[tuple[Unit, Hol
     """
     by_files = defaultdict(list)
     for unit, holders in itertools.islice(units, MAX_COUNT + 2):
-        files = frozenset((each.kind, each.name) for each in unit.hardware if each.kind != "usb")
-        by_files[
-            files or unit.identity, holders.copies, unit.grant.mounts if unit.grant.nodes else ()
-        ].append((unit, holders))
-    for same in by_files.values():
-        held = {unit.identity for unit, holders in same if len(same) > 1 and holders.has(unit.identity)}
-        yield from (each for each in same if each[0].identity in (held or {same[0][0].identity}))
+        files = frozenset((piece.kind, piece.name) for piece in unit.hardware if piece.kind != "usb")
+        mounts_beside = unit.grant.mounts if unit.grant.nodes else ()
+        by_files[files or unit.identity, holders.copies, mounts_beside].append((unit, holders))
+    for alike in by_files.values():
+        held = {unit.identity for unit, holders in alike if len(alike) > 1 and holders.has(unit.identity)}
+        first, _ = alike[0]
+        kept = held or {first.identity}
+        yield from ((unit, holders) for unit, holders in alike if unit.identity in kept)

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -16,7 +16,7 @@ from hardpoint.linux.devfs import device_files, is_utf8
 from hardpoint.linux.globs import SYNTAX, compile_glob
 from hardpoint.linux.host import Host
 from hardpoint.linux.sysfs import device_path, numa_node
-from hardpoint.providers.files.units import Unit, check_mount_path, container_path
+from hardpoint.providers.files.units import Look, Unit, check_mount_path, container_path
 
 _MAX_DEPTH = 64
 
@@ -81,55 +81,67 @@ def unmatched(specs: Sequence[PathSpec], host: Host) -> str:
 
 def path_unit(
     chosen: Sequence[tuple[PathSpec, str]],
-    host: Host,
+    look: Look,
     companions: Collection[str],
     cdi: bool,
     exclusive: bool,
 ) -> Unit:
     """`companions` has the patterns that are meant to go with several units."""
+    host = look.host
     nodes, mounts, problem = [], [], ""
-    numa_nodes = set()
-    for spec, path in chosen:
-        problem = _problem(spec, path, host, cdi) or problem
-        path = path if is_utf8(path) else _shown(path)
-        if (status := host.stat(path)) and stat.S_ISCHR(status.st_mode) and (home := device_path(host, path)):
-            numa_nodes.add(numa_node(host, f"{home}/device"))
+    for spec, match in chosen:
+        problem = _problem(spec, match, host, cdi) or problem
+        path = match if is_utf8(match) else _shown(match)
         target = container_path(spec.mount_path, path)
         if spec.type == "Mount":
             mounts.append(Mount(path, target, spec.read_only))
         else:
-            nodes.append(DeviceNode(path, target, spec.permissions or "mrw"))
+            file = look.finder.identify(path) if look.follows_paths else None
+            nodes.append(
+                DeviceNode(path, target, spec.permissions or "mrw", moves=bool(file and file.hardware))
+            )
     grant = Grant(tuple(nodes), tuple(mounts))
     hardware = hardware_of(grant, host)
     if exclusive:
-        hardware = tuple(replace(each, shareable=False, companion=False) for each in hardware)
+        hardware = tuple(replace(piece, shareable=False, companion=False) for piece in hardware)
     common = [path for spec, path in chosen if spec.limit > 1 or spec.pattern in companions]
     if 0 < len(common) < len(chosen):
-        shared = {str(each): replace(each, companion=True) for each in hardware_at(common, host)}
-        hardware = tuple(shared.get(str(each), each) for each in hardware)
-    numa_nodes.discard(None)
+        shared = {str(piece): replace(piece, companion=True) for piece in hardware_at(common, host)}
+        hardware = tuple(shared.get(str(piece), piece) for piece in hardware)
     identity = "".join(path for _, path in chosen)
-    return Unit(identity, grant, {}, problem, numa_nodes.pop() if len(numa_nodes) == 1 else None, hardware)
+    return Unit(identity, grant, {}, problem, _numa_node(grant.host_paths, host), hardware)
+
+
+def _numa_node(paths: Iterable[str], host: Host) -> int | None:
+    """None unless the character devices among these agree on one."""
+    found = set()
+    for path in paths:
+        status = host.stat(path)
+        directory = device_path(host, path) if status and stat.S_ISCHR(status.st_mode) else ""
+        if directory:
+            found.add(numa_node(host, f"{directory}/device"))
+    found.discard(None)
+    return found.pop() if len(found) == 1 else None
 
 
 def _problem(spec: PathSpec, path: str, host: Host, cdi: bool) -> str:
     """Why a container would not start with this match, or would get nothing from it."""
     if not is_utf8(path):
         return f"{_shown(path)} is not valid UTF-8, which the kubelet requires"
-    if (status := host.stat(path)) is None:
+    status = host.stat(path)
+    if status is None:
         return f"{path} is a symlink to nothing"
     if spec.type == "Mount":
         return ""
     if stat.S_ISREG(status.st_mode) or stat.S_ISSOCK(status.st_mode):
         return f"{path} is no device file, so a container that gets it cannot start: give it `type: Mount`"
     files = [file for file, _ in device_files(host, path)]
-    if odd := next((file for file in files if cdi and not is_utf8(file)), None):
-        return f"{_shown(odd)} is not valid UTF-8, which CDI requires"
-    return (
-        ""
-        if files or host.listdir(path)
-        else f"{path} is an empty directory, as a hostPath mount leaves behind"
-    )
+    for file in files if cdi else ():
+        if not is_utf8(file):
+            return f"{_shown(file)} is not valid UTF-8, which CDI requires"
+    if not (files or host.listdir(path)):
+        return f"{path} is an empty directory, as a hostPath mount leaves behind"
+    return ""
 
 
 def idle_directories(grant: Grant, host: Host) -> Iterator[str]:

@@ -5,7 +5,18 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hardpoint.api.model import Grant, Hardware, Held
+from hardpoint.api.file_finder import FileFinder
+from hardpoint.api.identity import DeviceFile
+from hardpoint.api.model import EMPTY, Grant, Hardware, Held
+from hardpoint.linux.host import Host
+
+
+class Look(NamedTuple):
+    """One scan's view of the host."""
+
+    host: Host
+    finder: FileFinder
+    follows_paths: bool  # A file that was named by its path is granted so that it can move.
 
 
 class Unit(NamedTuple):
@@ -15,6 +26,7 @@ class Unit(NamedTuple):
     problem: str = ""
     numa_node: int | None = None
     hardware: tuple[Hardware, ...] = ()
+    files: Mapping[str, DeviceFile] = EMPTY  # If there are none, the agent works them out.
 
 
 class Holders(NamedTuple):
@@ -32,15 +44,15 @@ class Holders(NamedTuple):
     def has(self, identity: str) -> bool:
         return any((self.resource, id) in self.held for id in self.ids(identity))
 
-    def meant(self, identity: str) -> set[Hardware]:
-        """Before this scan."""
-        return {each for id in self.ids(identity) for each in self.held.hardware.get((self.resource, id), ())}
+    def stood_for(self, identity: str) -> set[Hardware]:
+        """The hardware that had this identity before this scan."""
+        known = self.held.hardware
+        return {piece for id in self.ids(identity) for piece in known.get((self.resource, id), ())}
 
-    def each(self) -> list[tuple[Hardware, ...]]:
-        """The hardware of each held device of the resource."""
-        return [
-            self.held.hardware.get(key, ()) for key in sorted(self.held.devices) if key[0] == self.resource
-        ]
+    def held_hardware(self) -> list[tuple[Hardware, ...]]:
+        """That of each held device of the resource."""
+        devices = sorted(device for device in self.held.devices if device[0] == self.resource)
+        return [self.held.hardware.get(device, ()) for device in devices]
 
 
 def container_path(mount_path: str, host_path: str) -> str:

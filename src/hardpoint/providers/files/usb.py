@@ -9,11 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hardpoint._util.shapes import PathOrEmpty, shape
-from hardpoint.api.hardware import behind, hardware_at, hardware_of
+from hardpoint.api.hardware import behind, hardware_at, hardware_of, plug_of
 from hardpoint.api.model import DeviceNode, Grant, Hardware
 from hardpoint.linux.host import Host
 from hardpoint.linux.usb import UsbDevice, usb_devices
-from hardpoint.providers.files.units import Holders, Unit, check_mount_path, container_path
+from hardpoint.providers.files.units import Holders, Look, Unit, check_mount_path, container_path
 
 HEX = r"(0[xX])?[0-9a-fA-F]{1,4}"
 _PORT = r"([1-9][0-9]*-[1-9][0-9]*(\.[1-9][0-9]*)*)?"
@@ -29,7 +29,7 @@ Kind = Literal["tty", "hidraw", "video", "input", "bus"]
 
 def firmware_ids(ids: str) -> set[str]:
     """All that this product is known to have."""
-    return next((each for each in _FIRMWARE if ids in each), {ids})
+    return next((stages for stages in _FIRMWARE if ids in stages), {ids})
 
 
 class NodeSpec(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
@@ -81,82 +81,96 @@ class UsbSpec(Struct, frozen=True):
         return self.ids + serial + (f" at port {self.port}" if self.port else "")
 
 
-def usb_units(specs: Sequence[UsbSpec], host: Host, holders: Holders, missing: list[str]) -> Iterator[Unit]:
+def usb_units(specs: Sequence[UsbSpec], look: Look, holders: Holders, missing: list[str]) -> Iterator[Unit]:
     """Entries with `nodes` give a unit for each stick. All other matches together make one unit."""
-    present, bundle = usb_devices(host), list[UsbDevice]()
+    plugged = usb_devices(look.host)
     # Of a device that may change from one of these IDs to another, only the port stays.
-    changing = len({ids for spec in specs if spec.bus for ids in spec.every_id}) > 1
+    bus_models = {ids for spec in specs if spec.bus for ids in spec.every_id}
+    bundled: list[UsbDevice] = []
     absent = []
     for spec in specs:
-        matches = list(filter(spec.matches, present))
+        matches = list(filter(spec.matches, plugged))
         if not matches:
             absent.append(spec)
-        if spec.nodes:
-            sticks = {device: _stick(spec, device, host) for device in matches}
-            if spec.port or (spec.bus and changing):
-                yield from (unit._replace(identity=f"usb:port:{each.port}") for each, unit in sticks.items())
-            else:
-                yield from _identified(f"usb:{spec.ids}", sticks, holders)
+        if not spec.nodes:
+            bundled += matches
+            continue
+        sticks = {device: _stick(spec, device, look.host) for device in matches}
+        if spec.port or (spec.bus and len(bus_models) > 1):
+            models = bus_models if spec.bus else spec.every_id
+            yield from (_known_by_port(unit, device, models, look) for device, unit in sticks.items())
         else:
-            bundle += matches
-    one_found = any(spec.bus and spec not in absent for spec in specs)
-    missing += (f"no USB device {spec}" for spec in absent if not (spec.bus and one_found))
-    # A held bundle stays as it was granted, and what is plugged in beside it makes another.
-    wholes = {device: _whole(device, host) for device in bundle}
-    for hardware in holders.each():
-        part = [device for device in bundle if _is_same(wholes[device], hardware)]
-        if part and holders.has("".join(device.node for device in part)):
-            yield _bundle(part, wholes, host)
-            bundle = [device for device in bundle if device not in part]
-    if bundle:
-        yield _bundle(bundle, wholes, host)
+            yield from _known_by_serial(f"usb:{spec.ids}", sticks, holders)
+    one_stage_is_there = any(spec.bus and spec not in absent for spec in specs)
+    missing += (f"no USB device {spec}" for spec in absent if not (spec.bus and one_stage_is_there))
+    yield from _bundles(bundled, look, holders)
 
 
-def _plug(device: UsbDevice) -> Hardware:
-    """Each plug gets a new number on its bus, so this tells a stick from the next one in its port."""
-    return Hardware("usb", f"{device.port} {device.node.removeprefix('/dev/bus/usb/')}")
+def _bundles(devices: list[UsbDevice], look: Look, holders: Holders) -> Iterator[Unit]:
+    """A held bundle stays as it was granted, and what is plugged in beside it makes another."""
+    wholes = {device: _whole(device, look.host) for device in devices}
+    for hardware in holders.held_hardware():
+        held = [device for device in devices if _is_same(wholes[device], hardware)]
+        if held:
+            yield _bundle(held, wholes, look)
+            devices = [device for device in devices if device not in held]
+    if devices:
+        yield _bundle(devices, wholes, look)
 
 
 def _is_same(hardware: Sequence[Hardware], earlier: Collection[Hardware]) -> bool:
     """The kubelet's record of a grant has no plug, only device files."""
-    plugs = [each for each in earlier if each.kind == "usb"]
+    plugs = [piece for piece in earlier if piece.kind == "usb"]
     return not set(map(str, hardware)).isdisjoint(map(str, plugs or earlier))
 
 
 def _whole(device: UsbDevice, host: Host) -> tuple[Hardware, ...]:
-    node = (replace(each, shareable=False) for each in hardware_at([device.node], host))
-    return _plug(device), *node, *behind(device, host)
+    bus_node = (replace(piece, shareable=False) for piece in hardware_at([device.node], host))
+    return plug_of(device), *bus_node, *behind(device, host)
 
 
 def _bundle(
-    devices: Sequence[UsbDevice], wholes: Mapping[UsbDevice, tuple[Hardware, ...]], host: Host
+    devices: Sequence[UsbDevice], wholes: Mapping[UsbDevice, tuple[Hardware, ...]], look: Look
 ) -> Unit:
     paths = [device.node for device in devices]
-    problem = next((f"{path} does not exist" for path in paths if not host.exists(path)), "")
-    hardware = tuple(dict.fromkeys(each for device in devices for each in wholes[device]))
+    problem = next((f"{path} does not exist" for path in paths if not look.host.exists(path)), "")
+    hardware = tuple(dict.fromkeys(piece for device in devices for piece in wholes[device]))
     attributes = _attributes(devices[0]) if len(devices) == 1 else {}
-    return Unit("".join(paths), Grant.of(*paths), attributes, problem, hardware=hardware)
+    grant = Grant(tuple(DeviceNode(path, moves=look.follows_paths) for path in paths))
+    return Unit("".join(paths), grant, attributes, problem, hardware=hardware)
 
 
-def _identified(prefix: str, sticks: Mapping[UsbDevice, Unit], holders: Holders) -> Iterator[Unit]:
-    """By serial. Cheap sticks often share one, and then only the port tells them apart.
+def _known_by_port(unit: Unit, device: UsbDevice, models: Collection[str], look: Look) -> Unit:
+    """Its holder is promised whatever device of these models is in the port."""
+    files = {}
+    for path in unit.grant.host_paths:
+        file = look.finder.identify(path)
+        if file and file.hardware:
+            files[path] = replace(file, hardware=replace(file.hardware, models=tuple(sorted(models))))
+    return unit._replace(identity=f"usb:port:{device.port}", files=files)
+
+
+def _known_by_serial(prefix: str, sticks: Mapping[UsbDevice, Unit], holders: Holders) -> Iterator[Unit]:
+    """Cheap sticks often share a serial, and then only the port tells them apart.
 
     While the resource has a holder, a twin that comes or goes must not change another stick's ID.
     """
-    serials, busy = Counter(device.serial for device in sticks), bool(holders.each())
+    times_seen = Counter(device.serial for device in sticks)
+    has_holders = bool(holders.held_hardware())
     taken: set[str] = set()
     returning = []
     for device, unit in sticks.items():
         by_serial, by_port = f"{prefix}:serial:{device.serial}", f"{prefix}:port:{device.port}"
-        unique = bool(device.serial) and serials[device.serial] == 1
-        identity = by_serial if unique else by_port
-        if busy and device.serial:
-            serial_held = holders.has(by_serial)
-            if serial_held and by_serial not in taken and _is_same(unit.hardware, holders.meant(by_serial)):
+        identity = by_serial if device.serial and times_seen[device.serial] == 1 else by_port
+        if has_holders and device.serial:
+            serial_is_held = holders.has(by_serial)
+            had_serial = by_serial not in taken and _is_same(unit.hardware, holders.stood_for(by_serial))
+            had_port = _is_same(unit.hardware, holders.stood_for(by_port))
+            if serial_is_held and had_serial:
                 identity = by_serial
-            elif _is_same(unit.hardware, holders.meant(by_port)) or (serial_held and holders.has(by_port)):
+            elif had_port or (serial_is_held and holders.has(by_port)):
                 identity = by_port
-            elif serial_held:
+            elif serial_is_held:
                 returning.append((unit, by_serial, by_port))
                 continue
         taken.add(identity)
@@ -167,7 +181,8 @@ def _identified(prefix: str, sticks: Mapping[UsbDevice, Unit], holders: Holders)
 
 
 def _stick(spec: UsbSpec, device: UsbDevice, host: Host) -> Unit:
-    nodes, problem = list[DeviceNode](), ""
+    nodes: list[DeviceNode] = []
+    problem = ""
     for wanted in spec.nodes:
         paths = [device.node] if wanted.kind == "bus" else device.nodes(host, wanted.kind)
         if not paths:
@@ -179,10 +194,12 @@ def _stick(spec: UsbSpec, device: UsbDevice, host: Host) -> Unit:
             problem = f"{paths[0]} does not exist"
         nodes += (_placed(path, index, wanted.mount_path) for index, path in enumerate(paths))
     grant = Grant(tuple(nodes))
-    granted = _plug(device), *(replace(each, shareable=False) for each in hardware_of(grant, host))
-    rest = (each for each in behind(device, host) if str(each) not in map(str, granted)) if spec.bus else ()
+    hardware = [plug_of(device), *(replace(piece, shareable=False) for piece in hardware_of(grant, host))]
+    if spec.bus:
+        granted = set(map(str, hardware))
+        hardware += [piece for piece in behind(device, host) if str(piece) not in granted]
     attributes = _attributes(device) | {"usbPort": device.port}
-    return Unit("", grant, attributes, problem, hardware=(*granted, *rest))
+    return Unit("", grant, attributes, problem, hardware=tuple(hardware))
 
 
 def _placed(path: str, index: int, mount_path: str) -> DeviceNode:

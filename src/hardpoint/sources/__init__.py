@@ -1,0 +1,1 @@
+"""Where the core's events come from. A source that cannot get an answer sends none."""

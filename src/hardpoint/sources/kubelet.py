@@ -1,0 +1,246 @@
+"""Asks the kubelet which pods hold devices: PodResources for their names, and its checkpoint for their UIDs.
+
+PodResources has no watch. The checkpoint announces each grant, but nothing announces a pod's end, so holders
+are polled for. That is more often while something waits for such an end.
+"""
+
+import asyncio
+import glob
+import logging
+import os
+import time
+from collections.abc import Sequence
+
+from hardpoint._util.aio import Latest, Wakeup, in_daemon_thread, reconcile
+from hardpoint._util.logs import ErrorLog
+from hardpoint._util.watching import Subscription, Watcher
+from hardpoint.api.conditions import Kind
+from hardpoint.api.model import DRA_DRIVER, DeviceNode, natural_order
+from hardpoint.clients import cdi_names
+from hardpoint.clients.checkpoint import CHECKPOINT, PodDevicesEntry, read_checkpoint
+from hardpoint.clients.grpc import RpcError, socket_identity
+from hardpoint.clients.podresources import CALL_SECONDS, list_pods, socket_path
+from hardpoint.clients.proto.podresources_pb2 import PodResources
+from hardpoint.config import Options
+from hardpoint.core.allocations import CONFIRM_SECONDS, Holder, Phase
+from hardpoint.core.events import Checkpoint, ClaimInUse, KubeletAsked, PodList, RecordedGrant
+from hardpoint.core.promises import path_behind
+from hardpoint.core.snapshot import Snapshot
+from hardpoint.linux.host import trail_to, uptime
+from hardpoint.loop import CoreLoop
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 5
+_END_SECONDS = 0.7  # With this, a pod's end shows within a second.
+_ADMISSION_SECONDS = 0.1  # The kubelet lists a device a moment after it has asked for it.
+_SYNC_SECONDS = 30  # After this, a kubelet that lists no pod from the API server is believed.
+_QUIET_FAILURES = 2  # So many are part of any restart of the kubelet.
+
+
+def kubelet_identity(options: Options) -> str:
+    """This changes when the kubelet restarts, as soon as it has made either of its sockets."""
+    sockets = os.path.join(options.plugin_directory, "kubelet.sock"), socket_path(options.kubelet_root)
+    return " ".join(str(socket_identity(path)) for path in sockets)
+
+
+def checkpoint_version(options: Options) -> str:
+    """Empty if there is no checkpoint."""
+    try:
+        status = os.stat(os.path.join(options.plugin_directory, CHECKPOINT))
+    except OSError:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+def pod_list(pods: Sequence[PodResources], node_name: str) -> PodList:
+    """It has every plugin's devices, and this driver's claims."""
+    devices, claims = [], []
+    for pod in pods:
+        for container in pod.containers:
+            where = pod.namespace, pod.name, container.name
+            held = [(entry.resource_name, id) for entry in container.devices for id in entry.device_ids]
+            held.sort(key=lambda device: (device[0], natural_order(device[1])))
+            devices += [Holder(*device, "device-plugin", *where) for device in held]
+            for claim in container.dynamic_resources:
+                ours = (device for device in claim.claim_resources if device.driver_name == DRA_DRIVER)
+                claims += [ClaimInUse(*where, claim.claim_name, device.device_name) for device in ours]
+    # The kubelet ends each static pod's name with the node's.
+    synced = any(not (node_name and pod.name.endswith(f"-{node_name}")) for pod in pods)
+    return PodList(frozenset((pod.namespace, pod.name) for pod in pods), devices, claims, synced)
+
+
+def recorded_grant(entry: PodDevicesEntry, links: str) -> RecordedGrant:
+    """Blocks."""
+    response = entry.response
+    nodes = tuple(
+        DeviceNode(spec.host_path, spec.container_path, spec.permissions) for spec in response.devices
+    )
+    ours = [node.host_path for node in nodes if node.host_path.startswith(f"{links}/")]
+    targets = {link: path_behind(os.readlink(link)) if os.path.islink(link) else "" for link in ours}
+    uses = {cdi_names.use_of(device.name) for device in response.cdi_devices}
+    return RecordedGrant(
+        entry.pod_uid,
+        entry.container_name,
+        entry.resource_name,
+        tuple(entry.ids),
+        nodes,
+        targets,
+        owned=cdi_names.Use.OWNER in uses,
+        by_cdi=cdi_names.Use.ALONE in uses,
+    )
+
+
+def _urgency(snapshot: Snapshot) -> tuple[float | None, frozenset[object]]:
+    """How often holders must be polled for, if at all, and the grants that wait for their pods' names."""
+    granted = frozenset(
+        (held.device, held.since) for held in snapshot.allocations if held.phase is Phase.GRANTED
+    )
+    if _waits_for_an_end(snapshot):
+        return _END_SECONDS, granted
+    if any(held.phase in (Phase.GRANTED, Phase.UNLISTED) for held in snapshot.allocations):
+        return CONFIRM_SECONDS, granted
+    return _POLL_SECONDS if snapshot.allocations else None, granted
+
+
+def _waits_for_an_end(snapshot: Snapshot) -> bool:
+    """Whether what new pods are offered will change when some pod ends."""
+    for name, offer in snapshot.offers.items():
+        listing = snapshot.listings.get(name)
+        if listing and not listing.retained and len(listing.unhealthy) < len(offer.statuses):
+            return True
+        if any(status.condition.kind is Kind.WITHHELD for status in offer.statuses.values()):
+            return True
+    return False
+
+
+def _is_needed(snapshot: Snapshot) -> bool:
+    """Holders outlast their resource, even when it was the last one in the config."""
+    return snapshot.ready and bool(snapshot.offers or any(held.ours for held in snapshot.allocations))
+
+
+class Kubelet:
+    def __init__(self, options: Options, watcher: Watcher, core: CoreLoop) -> None:
+        self._options = options
+        self._watcher = watcher
+        self._core = core
+        self._wake = Wakeup()
+        self._turn = asyncio.Lock()  # An older answer must not follow a newer one.
+        self._urgency = core.select(_urgency)
+        self._is_needed = core.select(_is_needed)
+        self._checkpoint: Checkpoint | None = None
+        self._synced_kubelet = ""
+        self._lists_claims = False
+        self._open_streams: set[Latest[tuple[object, ...]]] = set()
+        self._failures = 0
+        self._has_news = True
+        self._error_log = ErrorLog(log, "tracking holders")
+
+    def rely_on(self, streams: Latest[tuple[object, ...]]) -> None:
+        """A kubelet that dies leaves its sockets, so the end of a plugin's stream is the only sign of it."""
+
+        def changed() -> None:
+            if streams.value:
+                self._open_streams.add(streams)
+            else:
+                self._open_streams.discard(streams)
+            self._on_news()
+
+        streams.listen(changed)
+
+    async def refresh(self, seconds: float = CALL_SECONDS) -> None:
+        """Raises RpcError if PodResources gives no answer, once the checkpoint has stood in for it."""
+        options = self._options
+        async with self._turn:
+            asked_at, kubelet = uptime(), kubelet_identity(options)
+            try:
+                listed = pod_list(await list_pods(options.kubelet_root, seconds), options.node_name)
+                checkpoint = await self._read_checkpoint()
+                self._check_synced(kubelet, listed, checkpoint)
+            except RpcError as error:
+                self._core.send(KubeletAsked(asked_at, kubelet, None, await self._read_checkpoint()))
+                path = socket_path(options.kubelet_root)
+                raise RpcError(
+                    f"asking {path} which pods hold devices: {error}; check --kubelet-root"
+                ) from error
+            self._lists_claims = bool(listed.claims)
+            self._core.send(KubeletAsked(asked_at, kubelet, listed, checkpoint))
+
+    async def run(self) -> None:
+        with self._watcher.subscribe(self._on_news) as subscription:
+            await reconcile(
+                "tracking holders",
+                lambda: self._step(subscription),
+                on=[self._urgency, self._is_needed],
+                wake=self._wake,
+            )
+
+    async def _step(self, subscription: Subscription) -> float | None:
+        if not self._is_needed.value:
+            return None
+        options = self._options
+        # The kubelet writes its checkpoint for any plugin's allocation, and a new socket when it restarts.
+        drivers = f"{options.kubelet_root}/plugins/{DRA_DRIVER}"
+        checkpoint = f"{options.plugin_directory}/{CHECKPOINT}"
+        subscription.follow(trail_to([checkpoint, socket_path(options.kubelet_root), drivers]))
+        await asyncio.sleep(_ADMISSION_SECONDS)
+        had_news, self._has_news = self._has_news, False
+        self._wake.clear()
+        await self._refresh_and_count_failures()
+
+        poll, _ = self._urgency.value
+        if 0 < self._failures <= _QUIET_FAILURES:
+            return min(poll or CONFIRM_SECONDS, CONFIRM_SECONDS)
+        # It writes nothing for a claim, which another agent on this node may prepare.
+        is_announced = self._open_streams and not (
+            self._lists_claims or glob.glob("*.sock", root_dir=drivers)
+        )
+        # News gets one more look, since the kubelet's list lags behind its checkpoint.
+        if poll or had_news or self._failures or not is_announced:
+            return subscription.interval(poll or _POLL_SECONDS)
+        return subscription.patience(_POLL_SECONDS)
+
+    async def _refresh_and_count_failures(self) -> None:
+        try:
+            await self.refresh()
+        except RpcError as error:
+            self._failures += 1
+            if self._failures > _QUIET_FAILURES:
+                self._error_log.report(error)
+        else:
+            self._failures = 0
+            self._error_log.clear()
+
+    def _on_news(self) -> None:
+        self._has_news = True
+        self._wake.set()
+
+    async def _read_checkpoint(self) -> Checkpoint | None:
+        version = checkpoint_version(self._options)
+        if not version:
+            return None
+        if self._checkpoint and self._checkpoint.version == version:
+            return self._checkpoint
+        links = self._core.state.links
+
+        def read() -> Checkpoint | None:
+            entries = read_checkpoint(self._options.plugin_directory)
+            if entries is None:
+                return None
+            return Checkpoint(version, [recorded_grant(entry, links) for entry in entries])
+
+        try:
+            self._checkpoint = await in_daemon_thread(read)
+        except OSError:
+            return None
+        return self._checkpoint
+
+    def _check_synced(self, kubelet: str, listed: PodList, checkpoint: Checkpoint | None) -> None:
+        """A kubelet lists no pods until the API server has told it of them, though they run."""
+        if listed.synced:
+            self._synced_kubelet = kubelet
+        if kubelet == self._synced_kubelet or not (checkpoint and checkpoint.grants):
+            return
+        socket = socket_identity(socket_path(self._options.kubelet_root))
+        if socket and time.time() - socket[1] / 1e9 < _SYNC_SECONDS:
+            raise RpcError("it has just started, and knows no pods yet")

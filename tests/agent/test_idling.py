@@ -17,8 +17,8 @@ from hardpoint.agent.context import Context
 from hardpoint.core.allocations import Holder
 from hardpoint.core.events import KubeletAsked, PodList
 from hardpoint.core.grants import ContainerRequest, grant_to_container
-from hardpoint.linux.announced import classified_trail
-from hardpoint.linux.host import trail_to, uptime
+from hardpoint.linux.host import uptime, watch_set_for
+from hardpoint.linux.polling import watch_set_after_scan
 from hardpoint.linux.sysfs import link_in, names_in, text_in
 from hardpoint.providers.files import DeviceFiles
 from hardpoint.testing import simulate
@@ -76,13 +76,13 @@ async def test_it_sleeps_and_still_hears_of_a_plug_a_holder_and_the_kubelet(host
 )
 def test_what_the_kernel_announces(path, silent):
     (host := Host()).exists(path)
-    trail = classified_trail(host)
-    assert (trail.silent, trail.uevents) == (silent, path.startswith("/sys/"))
+    watch_set = watch_set_after_scan(host)
+    assert (watch_set.needs_polling, watch_set.uevents) == (silent, path.startswith("/sys/"))
 
 
 def test_a_copy_of_sysfs_makes_no_uevents(tmp_path):
     (host := Host(simulate(tmp_path, "usb").root)).listdir("/sys/bus/usb/devices")
-    assert classified_trail(host).silent
+    assert watch_set_after_scan(host).needs_polling
 
 
 async def test_with_no_uevents_the_timer_stands_in(monkeypatch):
@@ -93,10 +93,10 @@ async def test_with_no_uevents_the_timer_stands_in(monkeypatch):
     (files := Host()).exists("/dev/null")
     (drivers := Host()).exists("/sys/module/absent")
     with Watcher().subscribe(asyncio.Event().set) as watching:
-        watching.follow(classified_trail(files))
-        assert watching.patience(10) == math.inf
-        watching.follow(classified_trail(drivers))
-        assert watching.patience(10) == 10
+        watching.follow(watch_set_after_scan(files))
+        assert watching.timeout(10) == math.inf
+        watching.follow(watch_set_after_scan(drivers))
+        assert watching.timeout(10) == 10
 
 
 @pytest.mark.skipif(
@@ -124,17 +124,17 @@ async def test_each_of_two_mounts_in_a_row_is_heard(host, kubelet, start_agent):
 
 def test_only_a_mount_on_the_way_matters(host):
     (seen := Host(host.root)).glob("/dev/w*")
-    trail = classified_trail(seen)
+    watch_set = watch_set_after_scan(seen)
     on_the_way = [host.path("/dev/w0"), host.path("/dev"), host.path("/"), host.path("/").parent]
-    assert all(trail.leads_through(str(each)) for each in on_the_way)
-    assert not trail.leads_through(str(host.path("/var/lib/kubelet/pods/1/volumes/token")))
+    assert all(watch_set.leads_through(str(each)) for each in on_the_way)
+    assert not watch_set.leads_through(str(host.path("/var/lib/kubelet/pods/1/volumes/token")))
 
 
 @pytest.mark.parametrize("root", ["absent", "link"])
 def test_a_root_that_is_absent_or_a_link_is_polled(host, tmp_path, root):
     (tmp_path / "link").symlink_to(host.root)
     (seen := Host(tmp_path / root)).exists("/absent")
-    assert classified_trail(seen).silent
+    assert watch_set_after_scan(seen).needs_polling
 
 
 @pytest.mark.parametrize(
@@ -149,14 +149,14 @@ def test_a_root_that_is_absent_or_a_link_is_polled(host, tmp_path, root):
 def test_what_a_scan_reads_past_its_host_is_polled(tmp_path, read):
     (tmp_path / "work.lock").touch()
     read(host := Host("/", tmp_path))
-    assert classified_trail(host).silent
+    assert watch_set_after_scan(host).needs_polling
 
 
 def test_a_socket_behind_a_link_is_followed(tmp_path):
     (tmp_path / "plugins").mkdir()
     (tmp_path / "plugins/kubelet.sock").symlink_to("../real.sock")
-    assert trail_to([str(tmp_path / "plugins")]).leads_through(str(tmp_path / "real.sock"))
-    assert trail_to([f"/proc/self/root{tmp_path}"]).silent
+    assert watch_set_for([str(tmp_path / "plugins")]).leads_through(str(tmp_path / "real.sock"))
+    assert watch_set_for([f"/proc/self/root{tmp_path}"]).needs_polling
 
 
 @pytest.fixture

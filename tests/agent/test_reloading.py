@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from hardpoint._util.errors import ConfigError
-from hardpoint.config.slips import refuse_new_slips
+from hardpoint.config.lint import refuse_new_lint
 from hardpoint.testing import simulate
 from tests.support import eventually, load, metric, reported
 
@@ -91,7 +91,7 @@ devices:
 )
 def test_a_change_may_not_bring_a_slip_that_a_start_lets_pass(text, words):
     with pytest.raises(ConfigError, match=words):
-        refuse_new_slips(load(STICK).slips, load(text).slips)
+        refuse_new_lint(load(STICK).lint, load(text).lint)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_change_may_not_bring_a_slip_that_a_start_lets_pass(text, words):
     ],
 )
 def test_a_slip_that_is_in_use_already_stops_no_change(before, after):
-    assert refuse_new_slips(load(before).slips, load(after).slips) is None
+    assert refuse_new_lint(load(before).lint, load(after).lint) is None
 
 
 async def test_a_slip_or_a_slow_write_takes_no_device_away(kubelet, start_agent, tmp_path):

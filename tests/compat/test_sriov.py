@@ -8,7 +8,7 @@ import pytest
 from hardpoint import Held, Host
 from hardpoint._util.errors import ConfigError
 from hardpoint.cli.compat.programs import PROGRAMS
-from hardpoint.config.slips import refuse_new_slips
+from hardpoint.config.lint import refuse_new_lint
 from hardpoint.testing import pci_host, simulate
 from tests.old_sriov_plugin import old_sriov_plugin
 from tests.support import HARDPOINT, eventually, hardpoint, reported
@@ -94,12 +94,12 @@ def test_what_it_refuses(content, message):
 
 
 def test_a_running_agent_refuses_a_mistyped_key_which_would_widen_a_selector():
-    def slips(**keys):
-        return load(listing(named({"drivers": ["iavf"], **keys}, isRdma=True))).slips
+    def lint(**keys):
+        return load(listing(named({"drivers": ["iavf"], **keys}, isRdma=True))).lint
 
-    refuse_new_slips(slips(), slips(pfNames=["ens2f0"], linkTypes=None))
+    refuse_new_lint(lint(), lint(pfNames=["ens2f0"], linkTypes=None))
     with pytest.raises(ConfigError, match=r"selectors.pfName: unknown key; did you mean pfNames"):
-        refuse_new_slips(slips(), slips(pfName=["ens2f0"]))
+        refuse_new_lint(lint(), lint(pfName=["ens2f0"]))
 
 
 def test_other_commands_take_the_file_too(host):

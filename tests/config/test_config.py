@@ -44,7 +44,7 @@ devices:
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(content):
     config = Source(installed, "config.yaml", environ={}).load(content)
-    assert replace(config, slips={}) == load(CLEAN)
+    assert replace(config, lint={}) == load(CLEAN)
 
 
 def entry(group):

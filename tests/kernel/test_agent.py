@@ -115,7 +115,7 @@ def test_uevents_reach_a_pod_with_no_host_network_and_mounts_are_heard(vm):
     script = """
 import os, runpy, select, sys
 sources = runpy.run_path(sys.argv[1])
-changes = {"Uevents": "echo change >/sys/class/mem/null/uevent", "Mounts": "mount -t tmpfs x /mnt"}
+changes = {"Uevents": "echo change >/sys/class/mem/null/uevent", "MountEvents": "mount -t tmpfs x /mnt"}
 for kind, change in changes.items():
     source = sources[kind]()
     os.system(change)

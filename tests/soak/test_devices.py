@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import resource
 import sys
 from pathlib import Path
 
 import pytest
+from asyncinotify import Inotify
 
-from hardpoint._util.trail import Trail
+from hardpoint._util.watch_set import WatchSet
 from hardpoint._util.watching import Watcher
 from hardpoint.testing import AdmissionError, simulate
 from tests.soak.support import WIDGET, WIDGETS, Usage, frozen
@@ -65,8 +67,8 @@ async def test_a_frozen_agent_catches_up(soak, host, kubelet, start_agent, widge
         await widgets.change_holders()
 
 
-def trail(*entries):
-    looked_at = Trail()
+def watch_set(*entries):
+    looked_at = WatchSet()
     for entry in entries:
         looked_at.note(str(entry.parent), entry.name)
     return looked_at
@@ -77,16 +79,33 @@ async def test_an_event_lost_in_an_overflow_still_wakes(tmp_path):
     for file in noise:
         file.touch()
     with Watcher().subscribe(woken.set) as watching:
-        watching.follow(trail(tmp_path / "wanted"))
+        watching.follow(watch_set(tmp_path / "wanted"))
         overflow_inotify(*noise)
         (tmp_path / "wanted").touch()
         assert await eventually(woken.is_set)
 
 
+async def test_a_reader_that_dies_wakes_its_subscribers_and_is_replaced(tmp_path, monkeypatch):
+    async def fail(_):
+        raise OSError(errno.EIO, "the read failed")
+
+    woken, wanted = asyncio.Event(), watch_set(tmp_path / "wanted")
+    with Watcher().subscribe(woken.set) as subscription:
+        with monkeypatch.context() as patch:
+            patch.setattr(Inotify, "get", fail)
+            subscription.follow(wanted)
+            await eventually(woken.is_set)
+        assert subscription.timeout(10) < 1
+        await eventually(lambda: subscription.follow(wanted) and not subscription.lacks_watches)
+        woken.clear()
+        (tmp_path / "wanted").touch()
+        await eventually(woken.is_set)
+
+
 async def test_one_directory_under_two_paths_is_watched_for_both_and_settles(tmp_path):
     """As the state directory is, in a pod that also mounts the host's root."""
     (tmp_path / "alias").symlink_to(".")
-    woken, both = asyncio.Event(), trail(tmp_path / "a", tmp_path / "alias/b")
+    woken, both = asyncio.Event(), watch_set(tmp_path / "a", tmp_path / "alias/b")
     with Watcher().subscribe(woken.set) as watching:
         assert [watching.follow(both), watching.follow(both)] == [True, False]
         (tmp_path / "a").touch()

@@ -17,7 +17,7 @@ _NO_HARDWARE = (b"/devices/virtual/net/", b"/devices/virtual/bdi/", b"/kernel/")
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
-class Source(Protocol):
+class EventSource(Protocol):
     def fileno(self) -> int: ...
 
     def close(self) -> None: ...
@@ -52,7 +52,7 @@ class _Netlink(socket.socket):
         return True
 
 
-class Links(_Netlink):
+class LinkEvents(_Netlink):
     """Changes to the links, addresses and routes of this process's network namespace."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Uevents(_Netlink):
         return not head.partition(b"@")[2].startswith(_NO_HARDWARE)
 
 
-class Mounts:
+class MountEvents:
     """A mount changes what a path leads to. mountinfo is always readable, and marks a change as urgent."""
 
     def __init__(self) -> None:

@@ -1,87 +1,104 @@
-"""Turns kernel events into wake-ups: one inotify instance for the process, and other sources on request."""
+"""Turns the kernel's events into wake-ups.
+
+A task subscribes, reads the host, and tells its subscription to follow what it read. It is then woken when
+any of that may have changed. All tasks share one inotify instance. The sources for links, uevents and mounts
+are open only while some subscription needs them. Where a watch cannot be had, the task's wait gets shorter.
+"""
 
 import asyncio
 import contextlib
 import errno
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 
-from asyncinotify import Inotify, Mask, Watch
+from asyncinotify import Event, Inotify, Mask, Watch
 
-from hardpoint._util.kernel_events import Links, Mounts, Source, Uevents
+from hardpoint._util.kernel_events import EventSource, LinkEvents, MountEvents, Uevents
 from hardpoint._util.logs import ErrorLog
-from hardpoint._util.trail import Trail
+from hardpoint._util.watch_set import WatchSet
 
 log = logging.getLogger(__name__)
 
-BLIND_INTERVAL = 0.5  # how often to look when inotify cannot be had
+UNWATCHED_SECONDS = 0.5  # how often to look while inotify cannot be had
 
-# CLOSE_WRITE is added only where regular files matter: /dev would report every use of /dev/null.
+# CLOSE_WRITE is added only where regular files matter, since /dev would report every use of /dev/null.
 _ENTRIES = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.ATTRIB | Mask.DELETE_SELF | Mask.MOVE_SELF
 _ENTRIES |= Mask.ONLYDIR | Mask.MASK_ADD
 _MOUNTS_SECONDS = 1  # between readings of the mount table, to which each pod adds much
 
-_Kind = Callable[[], Source]
+_SourceType = Callable[[], EventSource]
+_SOURCE_NAMES: dict[_SourceType, str] = {LinkEvents: "links", Uevents: "uevents", MountEvents: "mounts"}
+_Names = set[str] | None  # the entries of a directory that matter; None stands for all of them
 
 
 class Subscription:
     def __init__(self, watcher: "Watcher", wake: Callable[[], object]) -> None:
         self._watcher = watcher
         self.wake = wake
-        self.names: dict[Watch, set[str] | None] = {}
-        self.sources: set[_Kind] = set()
-        self.blind = False  # something could not be watched
-        self.trail = Trail()
+        self.watch_set = WatchSet()
+        self.names: dict[Watch, _Names] = {}
+        self.sources: set[_SourceType] = set()
+        self.lacks_watches = False
 
-    def follow(self, trail: Trail) -> bool:
-        """Watch what `trail` saw. True if some of it is new: it may have changed before the watch began."""
-        before, self.names = self.names, {}
-        wanted: dict[_Kind, bool] = {
-            Links: trail.links,
-            Uevents: trail.uevents,
-            Mounts: bool(trail.directories) and not trail.silent,
-        }
-        sources = {kind for kind, is_wanted in wanted.items() if is_wanted}
-        news = not (trail.with_files <= self.trail.with_files and sources <= self.sources)
-        self.trail, self.sources, self.blind = trail, sources, False
-        for directory, names in trail.directories.items():
+    def follow(self, watch_set: WatchSet) -> bool:
+        """Watch this from now on. True if some of it is new, and so may have changed unseen."""
+        sources = _sources_for(watch_set)
+        is_new = not (watch_set.with_files <= self.watch_set.with_files and sources <= self.sources)
+        before = self.names
+        self.watch_set = watch_set
+        self.sources = sources
+        self.names = {}
+        self.lacks_watches = False
+        for directory, names in watch_set.directories.items():
             try:
-                watch = self._watcher.add(directory, writes=directory in trail.with_files)
+                watch = self._watcher.add(directory, writes=directory in watch_set.with_files)
             except (FileNotFoundError, NotADirectoryError):
-                news = True
+                is_new = True
             except OSError as error:
-                self.blind = True
+                self.lacks_watches = True
                 self._watcher.error_log.report(_explain(error))
             else:
                 # Two paths share a watch if they are one directory, as with a bind mount.
-                others = self.names.get(watch, set())
-                self.names[watch] = None if names is None or others is None else names | others
-                known = before.get(watch, set())
-                news |= known is not None and (names is None or not names <= known)
+                self.names[watch] = _union(names, self.names.get(watch, set()))
+                is_new |= not _covers(before.get(watch, set()), names)
         self._watcher.tidy(before.keys() - self.names.keys())
-        return news
+        return is_new
 
     def interval(self, usual: float) -> float:
-        return min(usual, BLIND_INTERVAL) if self.blind else usual
+        """How long to wait, for a task that looks again after `usual` seconds in any case."""
+        return min(usual, UNWATCHED_SECONDS) if self.lacks_watches else usual
 
-    def patience(self, usual: float) -> float:
-        """How long to wait for an event: for ever, if every change makes one."""
-        heard = not (self.blind or self.trail.silent) and self.sources <= self._watcher.sources.keys()
-        return math.inf if heard else self.interval(usual)
+    def timeout(self, usual: float) -> float:
+        """How long to wait, for a task that needs no timer while every change makes an event."""
+        has_sources = self.sources <= self._watcher.sources.keys()
+        if has_sources and not (self.lacks_watches or self.watch_set.needs_polling):
+            return math.inf
+        return self.interval(usual)
+
+    def is_affected_by(self, event: Event) -> bool:
+        if event.watch is None:
+            return Mask.Q_OVERFLOW in event.mask
+        if event.watch not in self.names:
+            return False
+        names = self.names[event.watch]
+        return event.name is None or names is None or str(event.name) in names
 
 
 class Watcher:
     def __init__(self) -> None:
         self.error_log = ErrorLog(log, "watching for changes")
-        self.sources: dict[_Kind, Source] = {}
-        self._source_errors: dict[_Kind, ErrorLog] = {
-            kind: ErrorLog(log, f"watching {kind.__name__.lower()}") for kind in (Links, Uevents, Mounts)
+        self.sources: dict[_SourceType, EventSource] = {}
+        self._source_errors = {
+            kind: ErrorLog(log, f"watching {name}") for kind, name in _SOURCE_NAMES.items()
         }
         self._subscriptions: list[Subscription] = []
         self._inotify: Inotify | None = None
         self._reader: asyncio.Task[None] | None = None
-        self._mounts_stirred = self._mounts_paused = False
+        self._reader_failed_at = -math.inf
+        self._mounts_changed = False
+        self._mounts_paused = False
 
     @contextlib.contextmanager
     def subscribe(self, wake: Callable[[], object]) -> Iterator[Subscription]:
@@ -94,76 +111,111 @@ class Watcher:
             self.tidy(set(subscription.names))
 
     def add(self, directory: str, writes: bool) -> Watch:
+        """Raises OSError."""
         if self._inotify is None:
+            # A reader that failed at every start would otherwise keep its subscribers spinning.
+            if time.monotonic() - self._reader_failed_at < UNWATCHED_SECONDS:
+                raise OSError(errno.EIO, "its events could not be read")
             self._inotify = Inotify()
             self._reader = asyncio.create_task(self._read(self._inotify))
-            self._reader.add_done_callback(self._close)
+            self._reader.add_done_callback(self._reader_ended)
         return self._inotify.add_watch(directory, _ENTRIES | Mask.CLOSE_WRITE if writes else _ENTRIES)
 
     def tidy(self, dropped: set[Watch]) -> None:
+        """Close those of `dropped` and of the sources that nobody needs, and open the missing sources."""
         for watch in dropped:
-            if self._inotify and not any(watch in each.names for each in self._subscriptions):
-                with contextlib.suppress(OSError):  # the kernel dropped it with its directory
+            is_needed = any(watch in subscription.names for subscription in self._subscriptions)
+            if self._inotify and not is_needed:
+                # The kernel may have removed it already, with its directory.
+                with contextlib.suppress(OSError):
                     self._inotify.rm_watch(watch)
-        wanted = {kind for each in self._subscriptions for kind in each.sources}
+        wanted = {kind for subscription in self._subscriptions for kind in subscription.sources}
         for kind in self.sources.keys() - wanted:
-            asyncio.get_running_loop().remove_reader(source := self.sources.pop(kind))
+            source = self.sources.pop(kind)
+            asyncio.get_running_loop().remove_reader(source)
             source.close()
         for kind in wanted - self.sources.keys():
             self._open(kind)
-        if not any(each.blind for each in self._subscriptions):
+        if not any(subscription.lacks_watches for subscription in self._subscriptions):
             self.error_log.clear()
-
-    def _close(self, _: object) -> None:
-        if self._inotify:
-            self._inotify.close()
-        self._inotify = None
 
     async def _read(self, inotify: Inotify) -> None:
         async for event in inotify:
-            name = str(event.name) if event.name else None
-            for each in self._subscriptions:
-                if event.watch is None:
-                    if Mask.Q_OVERFLOW in event.mask:
-                        each.wake()
-                elif event.watch in each.names:
-                    wanted = each.names[event.watch]
-                    if name is None or wanted is None or name in wanted:
-                        each.wake()
+            for subscription in self._subscriptions:
+                if subscription.is_affected_by(event):
+                    subscription.wake()
 
-    def _open(self, kind: _Kind) -> None:
+    def _reader_ended(self, reader: "asyncio.Task[None]") -> None:
+        """Every watch has gone with it. Each subscriber reads again, and its next `follow` gets new ones."""
+        if self._inotify:
+            self._inotify.close()
+        self._inotify = None
+        if reader.cancelled():
+            return
+        self._reader_failed_at = time.monotonic()
+        self.error_log.report(f"reading inotify failed, and starts again: {reader.exception()!r}")
+        for subscription in self._subscriptions:
+            subscription.names = {}
+            subscription.lacks_watches = True
+            subscription.wake()
+
+    def _open(self, kind: _SourceType) -> None:
         try:
             source = self.sources[kind] = kind()
         except OSError as error:
             self._source_errors[kind].report(f"{error.strerror}; they are checked on the timer")
         else:
             self._source_errors[kind].clear()
-            asyncio.get_running_loop().add_reader(source, self._heard, kind, source)
+            asyncio.get_running_loop().add_reader(source, self._drain, kind, source)
 
-    def _heard(self, kind: _Kind, source: Source) -> None:
+    def _drain(self, kind: _SourceType, source: EventSource) -> None:
         if not source.drain():
             return
-        if kind is Mounts:  # it stays in the event loop during a pause, since adding it again clears its mark
-            self._mounts_stirred = True
+        if kind is MountEvents:
+            # The source stays in the event loop during a pause, since adding it again would clear its mark.
+            self._mounts_changed = True
             if not self._mounts_paused:
                 self._compare_mounts()
             return
-        for each in self._subscriptions:
-            if kind in each.sources:
-                each.wake()
+        for subscription in self._subscriptions:
+            if kind in subscription.sources:
+                subscription.wake()
 
     def _compare_mounts(self) -> None:
-        mounts = self.sources.get(Mounts)
-        self._mounts_paused, self._mounts_stirred = self._mounts_stirred, False
-        if self._mounts_paused:
-            asyncio.get_running_loop().call_later(_MOUNTS_SECONDS, self._compare_mounts)
-            points = mounts.changed() if isinstance(mounts, Mounts) else ()
-            for each in self._subscriptions:
-                if any(map(each.trail.leads_through, points)):
-                    each.wake()
+        """Read the mount table if it has changed, and then not again until a pause is over."""
+        self._mounts_paused = self._mounts_changed
+        if not self._mounts_changed:
+            return
+        self._mounts_changed = False
+        asyncio.get_running_loop().call_later(_MOUNTS_SECONDS, self._compare_mounts)
+        mounts = self.sources.get(MountEvents)
+        points = mounts.changed() if isinstance(mounts, MountEvents) else ()
+        for subscription in self._subscriptions:
+            if any(map(subscription.watch_set.leads_through, points)):
+                subscription.wake()
+
+
+def _sources_for(watch_set: WatchSet) -> set[_SourceType]:
+    sources: set[_SourceType] = set()
+    if watch_set.links:
+        sources.add(LinkEvents)
+    if watch_set.uevents:
+        sources.add(Uevents)
+    # What is polled anyway needs no word of a new mount.
+    if watch_set.directories and not watch_set.needs_polling:
+        sources.add(MountEvents)
+    return sources
+
+
+def _union(first: _Names, second: _Names) -> _Names:
+    return None if first is None or second is None else first | second
+
+
+def _covers(watched: _Names, wanted: _Names) -> bool:
+    return watched is None or (wanted is not None and wanted <= watched)
 
 
 def _explain(error: OSError) -> str:
     limit = {errno.ENOSPC: "max_user_watches", errno.EMFILE: "max_user_instances"}.get(error.errno or 0)
     remedy = f"; raise the sysctl fs.inotify.{limit}" if limit else ""
-    return f"inotify failed ({error.strerror}), so polling every {BLIND_INTERVAL} s{remedy}"
+    return f"inotify failed ({error.strerror}), so polling every {UNWATCHED_SECONDS} s{remedy}"

@@ -14,8 +14,8 @@ from hardpoint._util.watching import Subscription
 from hardpoint.agent.context import Context
 from hardpoint.api.provider import Provider
 from hardpoint.config import Config, Source
-from hardpoint.config.slips import refuse_new_slips
-from hardpoint.linux.host import trail_to
+from hardpoint.config.lint import refuse_new_lint
+from hardpoint.linux.host import watch_set_for
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Reloader:
         self.refusal = ""
         self._context = context
         self._source = source
-        self._slips = config.slips
+        self._lint = config.lint
         self._apis = {key: provider.api for key, provider in config.providers.items()}
         # This is what was last applied or refused: the file's bytes, or why they could not be read.
         self._handled: bytes | str | None = content
@@ -48,7 +48,7 @@ class Reloader:
 
     async def _check(self, path: str, subscription: Subscription) -> float:
         # Each link on the way is watched, which shows a ConfigMap's swap too.
-        if subscription.follow(trail_to([path])):
+        if subscription.follow(watch_set_for([path])):
             subscription.wake()
         content = await self._read_when_quiet()
         if content != self._handled:
@@ -95,12 +95,12 @@ class Reloader:
         if isinstance(content, str):
             raise ConfigError(content)
         config = await in_daemon_thread(lambda: self._source.load(content))
-        refuse_new_slips(self._slips, config.slips)
+        refuse_new_lint(self._lint, config.lint)
         providers = {key: self._keeping_api(key, provider) for key, provider in config.providers.items()}
 
         self._context.sources.scans.configure(providers)
         self.providers = providers
-        self._slips = config.slips
+        self._lint = config.lint
         self._apis |= {key: provider.api for key, provider in providers.items()}
 
         logs.configure(config.options.log_level, config.options.log_format)

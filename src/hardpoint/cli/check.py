@@ -3,7 +3,7 @@ import click
 from hardpoint._util.errors import ConfigError
 from hardpoint._util.logs import printable
 from hardpoint.config import Source
-from hardpoint.config.slips import blank_settings
+from hardpoint.config.lint import blank_settings
 from hardpoint.config.values import load_pools
 from hardpoint.providers import installed
 
@@ -23,7 +23,7 @@ def command(file: str, strict: bool) -> None:
     warnings = dict.fromkeys(warning for config in configs.values() for warning in config.warnings)
     if pools is None:
         # A running agent would refuse these. In Helm's values, a null removes a key.
-        warnings |= dict.fromkeys(blank_settings(configs[file].slips))
+        warnings |= dict.fromkeys(blank_settings(configs[file].lint))
     for warning in warnings:
         click.echo(f"warning: {printable(warning)}", err=True)
     if strict and warnings:

@@ -11,9 +11,9 @@ from hardpoint._util.errors import ConfigError
 from hardpoint.api.model import EMPTY
 from hardpoint.api.provider import Provider
 from hardpoint.config.binding import Entry, UnknownKey, bind, field_keys, fold, unknown_key
+from hardpoint.config.lint import Lint, find_lint
 from hardpoint.config.options import Options
 from hardpoint.config.sections import DEVICES, MAX_ENTRIES, PCI, Sections
-from hardpoint.config.slips import Slips, find_slips
 from hardpoint.config.text import parse
 
 __all__ = ["DEVICES", "MAX_ENTRIES", "PCI", "Config", "Options", "Source"]
@@ -29,7 +29,7 @@ class Config(Struct, frozen=True):
     providers: Mapping[str, Provider]  # the enabled ones, by section, or by <list>/<domain>/<name>
     warnings: tuple[str, ...] = ()
     kinds: Mapping[str, type[Provider]] = EMPTY  # the whole registry, enabled or not
-    slips: Slips = EMPTY
+    lint: Lint = EMPTY
 
 
 class Source(Struct, frozen=True):
@@ -91,8 +91,8 @@ class Source(Struct, frozen=True):
             written = file.get(fold(section), Entry(None, self._name, section))
             sections.add(section, kinds, written, flags.get(fold(section)))
         enabled = {key: provider for key, provider in sections.providers.items() if provider.enabled}
-        slips = find_slips(whole, warnings) if self.path else {}
-        return Config(options, enabled, tuple(sorted(map(str, warnings))), kinds, slips)
+        lint = find_lint(whole, warnings) if self.path else {}
+        return Config(options, enabled, tuple(sorted(map(str, warnings))), kinds, lint)
 
     def _bind_options(self, file: dict[str, Entry], flags: dict[str, Entry], warnings: list[str]) -> Options:
         node_name = Entry({"nodeName": self.environ.get("NODE_NAME") or None}, "NODE_NAME").keys()

@@ -9,7 +9,7 @@ from hardpoint._util.documents import refuse_non_json
 from hardpoint._util.errors import ConfigError
 from hardpoint.config import PCI, Config, Source
 from hardpoint.config.binding import Entry, UnknownKey, fold, unknown_key
-from hardpoint.config.slips import find_slips
+from hardpoint.config.lint import find_lint
 
 _PREFIX = "intel.com"
 _RESOURCE_KEYS = (
@@ -56,9 +56,9 @@ def load_resource_list(content: bytes, name: str, prefix: str | None, rest: Sour
     except ConfigError as error:
         message = str(error).replace(f"command line: {PCI}", f"{name}: resourceList", 1)
         raise ConfigError(message.replace("].name: ", "].resourceName: ", 1)) from error
-    # A mistyped key widens a selector. A null is no slip, since programs write these files.
-    slips = find_slips(Entry({PCI: []}, name), warnings)
-    return replace(config, warnings=(*map(str, warnings), *config.warnings), slips={**config.slips, **slips})
+    # A mistyped key widens a selector. A null is no mistake, since programs write these files.
+    lint = find_lint(Entry({PCI: []}, name), warnings)
+    return replace(config, warnings=(*map(str, warnings), *config.warnings), lint={**config.lint, **lint})
 
 
 def _translate(content: bytes, name: str, prefix: str, warnings: list[str]) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from hardpoint.core.snapshot import Snapshot
 from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, answers
 from hardpoint.kubelet.dra.store import ClaimStore
 from hardpoint.kubelet.grant_files import names_files, write_for_claim, write_for_resource
-from hardpoint.linux.host import Host, trail_of, trail_to
+from hardpoint.linux.host import Host, watch_set_for, watch_set_of
 from hardpoint.loop import CoreLoop
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class GrantWriter:
 
     async def _write_all(self, subscription: Subscription) -> float | None:
         if not (self._inputs.value or self._written):
-            subscription.follow(trail_to([]))
+            subscription.follow(watch_set_for([]))
             return None
         await asyncio.sleep(_BURST_SECONDS)
         host = self._host()
@@ -103,10 +103,10 @@ class GrantWriter:
 
         resources, failures = await self._in_turn(write)
         self._report({*resources, *self._core.state.unwritten}, failures)
-        trail = trail_of(host)
+        watch_set = watch_set_of(host)
         if not failures:  # Otherwise each try would cause the next.
-            trail.add(trail_to([self._options.cdi_dir]))
-        if subscription.follow(trail):
+            watch_set.add(watch_set_for([self._options.cdi_dir]))
+        if subscription.follow(watch_set):
             subscription.wake()
         return subscription.interval(self._options.rescan_interval)
 

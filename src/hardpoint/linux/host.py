@@ -12,8 +12,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
-from hardpoint._util.trail import Trail
+from hardpoint._util.watch_set import WatchSet
 from hardpoint.linux.globs import compile_glob, has_wildcards
 
 CNI_BIN_DIR = "/opt/cni/bin"
@@ -25,8 +26,14 @@ _UNSEEN_UDEV_SECONDS = 1
 _DEVICE_TYPES = (stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO)
 _MAX_LINKS = 40
 _MAX_MATCHES = 100_000
-_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_SILENT = ("/sys", "/proc")  # the kernel sends no inotify events for these
+# EINVAL means that a link was replaced between two calls, which the watch will notice.
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL, errno.ESRCH)
+_WITHOUT_INOTIFY = ("/sys/", "/proc/")
+
+
+class _Found(NamedTuple):
+    path: str  # with every symlink followed; empty for the root
+    status: os.stat_result
 
 
 class Reading:
@@ -43,8 +50,9 @@ _reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
 
 @contextlib.contextmanager
 def recording(reading: Reading | None = None) -> Iterator[Reading]:
-    """Of every Host that this thread makes meanwhile, since a scan may make more than the one it is given."""
-    token = _reading.set(reading := reading or Reading())
+    """Records every Host that this thread makes meanwhile, since a scan may make more than it is given."""
+    reading = reading or Reading()
+    token = _reading.set(reading)
     try:
         yield reading
     finally:
@@ -64,8 +72,8 @@ class Host:
         self._cni_bin_dir = os.path.abspath(cni_bin_dir)
         self._root = os.path.abspath(root).rstrip("/")
         self._state_dir = state_dir
-        self._entries: dict[str, tuple[str, os.stat_result] | None] = {}
-        self._trail = Trail()
+        self._entries: dict[str, _Found | None] = {}
+        self._watch_set = WatchSet()
         self._reading = _reading.get()
 
     def exists(self, path: str) -> bool:
@@ -88,12 +96,12 @@ class Host:
     def stat(self, path: str) -> os.stat_result | None:
         """Follows symlinks. None if nothing is there."""
         found = self._find(path)
-        return found[1] if found else None
+        return found.status if found else None
 
     def resolve(self, path: str) -> str | None:
         """The path with every symlink followed. None if nothing is there."""
         found = self._find(path)
-        return found[0] or "/" if found else None
+        return (found.path or "/") if found else None
 
     def read(self, path: str) -> str | None:
         """A small text file, stripped. None if it is absent or the kernel refuses the read."""
@@ -110,25 +118,26 @@ class Host:
 
     def read_bytes(self, path: str) -> bytes | None:
         found = self._find(path)
-        if found is None or stat.S_ISCHR(found[1].st_mode) or stat.S_ISBLK(found[1].st_mode):
+        if found is None or stat.S_ISCHR(found.status.st_mode) or stat.S_ISBLK(found.status.st_mode):
             return None  # opening a device can have effects
         try:
-            with open(self._root + found[0], "rb", buffering=0) as file:
+            with open(self._root + found.path, "rb", buffering=0) as file:
                 content = file.readall()
         except OSError:
             return None
         if self._reading:
-            self._reading.contents[self._root + found[0]] = content
+            self._reading.contents[self._root + found.path] = content
         return content
 
     def listdir(self, path: str) -> list[str]:
         """Sorted names. Empty if there is no such directory."""
         found = self._find(path)
-        if found is None or not stat.S_ISDIR(found[1].st_mode):
+        if found is None or not stat.S_ISDIR(found.status.st_mode):
             return []
-        self._note(found[0], None)
+        self._note(found.path, None)
+        directory = f"{self._root}{found.path}/"
         try:
-            names = sorted(os.listdir(directory := f"{self._root}{found[0]}/"))
+            names = sorted(os.listdir(directory))
         except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
             return []
         if self._reading:
@@ -139,32 +148,31 @@ class Host:
         """Sorted matches, by Go's rules, not resolved. A wildcard also matches a dangling symlink."""
         matches = [""]
         for part in filter(None, pattern.split("/")):
-            if has_wildcards(part):
-                fits = compile_glob(part).fullmatch
-                found = (f"{at}/{name}" for at in matches for name in self.listdir(at) if fits(name))
-                matches = list(itertools.islice(found, _MAX_MATCHES + 1))
-                if len(matches) > _MAX_MATCHES:  # the links in /sys and /proc go round in circles
-                    raise ValueError(
-                        f"{pattern} visits more than the limit of {_MAX_MATCHES:,} paths; narrow it"
-                    )
-            else:
-                matches = [f"{at}/{part}" for at in matches if self.exists(f"{at}/{part}")]
+            if not has_wildcards(part):
+                matches = [f"{parent}/{part}" for parent in matches if self.exists(f"{parent}/{part}")]
+                continue
+            fits = compile_glob(part).fullmatch
+            found = (f"{parent}/{name}" for parent in matches for name in self.listdir(parent) if fits(name))
+            # There must be a limit, since the links in /sys and /proc go round in circles.
+            matches = list(itertools.islice(found, _MAX_MATCHES + 1))
+            if len(matches) > _MAX_MATCHES:
+                raise ValueError(f"{pattern} visits more than the limit of {_MAX_MATCHES:,} paths; narrow it")
         return sorted(match or "/" for match in matches)
 
     def watch_links(self) -> None:
         """Also scan again when a network interface, address or route changes."""
-        self._trail.links = True
+        self._watch_set.links = True
 
     def maintenance(self, name: str) -> str:
         """The text of `<state dir>/<name>.lock` while a program holds that lock; otherwise empty."""
         if self._state_dir is None:
             return ""
         outside = Host()
-        outside._trail = self._trail
+        outside._watch_set = self._watch_set
         path = outside.resolve(os.path.abspath(f"{self._state_dir}/{name}.lock"))
         if path is None:
             return ""
-        self._trail.silent = True  # taking a lock makes no event
+        self._watch_set.needs_polling = True  # taking a lock makes no event
         try:
             with open(path, errors="replace") as file:
                 try:
@@ -176,48 +184,50 @@ class Host:
         return ""
 
     def _note(self, directory: str, name: str | None) -> None:
-        if not (directory in _SILENT or directory.startswith(("/sys/", "/proc/"))):
-            self._trail.note(self._root + directory or "/", name)
+        if not f"{directory}/".startswith(_WITHOUT_INOTIFY):
+            self._watch_set.note(self._root + directory or "/", name)
 
-    def _find(self, path: str, links_left: int = _MAX_LINKS) -> tuple[str, os.stat_result] | None:
-        """The resolved path (empty for the root) and its status."""
+    def _find(self, path: str, links_left: int = _MAX_LINKS) -> _Found | None:
         if path not in self._entries:
-            self._entries[path] = None  # ends a symlink loop
-            self._entries[path] = self._look_up(path, links_left)
+            # A symlink loop comes back to this None, and ends.
+            self._entries[path] = None
+            try:
+                self._entries[path] = self._look_up(path, links_left)
+            except OSError as error:
+                if error.errno not in _NOT_THERE:
+                    raise
         return self._entries[path]
 
-    def _look_up(self, path: str, links_left: int) -> tuple[str, os.stat_result] | None:
-        try:
-            if not path:
-                return "", os.stat(self._root or "/")
-            parent_path, _, name = path.rpartition("/")
-            parent = self._find(parent_path, links_left)
-            if parent is None or name in ("", "."):
-                return parent
-            directory = parent[0]
-            if name == "..":
-                return self._find(directory.rpartition("/")[0])
-            if stat.S_ISDIR(parent[1].st_mode):
-                self._note(directory, name)
-            entry = f"{directory}/{name}"
-            status = os.lstat(self._root + entry)
-            if self._reading:
-                self._reading.paths.add(self._root + entry)
-            if stat.S_ISFIFO(status.st_mode) and self._is_bundle:
-                return entry, self._as_recorded(entry, status)
-            if stat.S_ISREG(status.st_mode):
-                self._trail.with_files.add(self._root + directory or "/")
-            if not stat.S_ISLNK(status.st_mode):
-                return entry, status
-            target = os.readlink(self._root + entry)
-        except OSError as error:
-            # EINVAL: the link was replaced between the two calls, and the watch will notice.
-            if error.errno in (*_NOT_THERE, errno.EINVAL, errno.ESRCH):
-                return None
-            raise
+    def _look_up(self, path: str, links_left: int) -> _Found | None:
+        if not path:
+            return _Found("", os.stat(self._root or "/"))
+        parent_path, _, name = path.rpartition("/")
+        parent = self._find(parent_path, links_left)
+        if parent is None or name in ("", "."):
+            return parent
+        if name == "..":
+            return self._find(parent.path.rpartition("/")[0])
+        found = self._entry_in(parent, name)
+        if not stat.S_ISLNK(found.status.st_mode):
+            return found
         if links_left == 0:
             return None
-        return self._find(target if target.startswith("/") else f"{directory}/{target}", links_left - 1)
+        target = os.readlink(self._root + found.path)
+        return self._find(target if target.startswith("/") else f"{parent.path}/{target}", links_left - 1)
+
+    def _entry_in(self, parent: _Found, name: str) -> _Found:
+        """Does not follow a symlink. Notes the name for the watch, whether it is there or not."""
+        if stat.S_ISDIR(parent.status.st_mode):
+            self._note(parent.path, name)
+        path = f"{parent.path}/{name}"
+        status = os.lstat(self._root + path)
+        if self._reading:
+            self._reading.paths.add(self._root + path)
+        if stat.S_ISREG(status.st_mode):
+            self._watch_set.with_files.add(self._root + parent.path or "/")
+        elif stat.S_ISFIFO(status.st_mode) and self._is_bundle:
+            status = self._as_recorded(path, status)
+        return _Found(path, status)
 
     @functools.cached_property
     def _is_bundle(self) -> bool:
@@ -262,20 +272,21 @@ def cni_bin_dir_of(host: Host) -> str:
     return host._cni_bin_dir
 
 
-def trail_of(host: Host) -> Trail:
-    return host._trail
+def watch_set_of(host: Host) -> WatchSet:
+    return host._watch_set
 
 
-def trail_to(paths: Iterable[str]) -> Trail:
+def watch_set_for(paths: Iterable[str]) -> WatchSet:
     """For this process's own files: each of these, and what is in those that are directories."""
     host = Host()
     for path in map(os.path.abspath, paths):
-        host._trail.silent |= path.startswith("/proc/")  # as /proc/1/root, which is no ordinary link
+        # A link such as /proc/1/root can come to lead elsewhere with no event.
+        host._watch_set.needs_polling |= path.startswith("/proc/")
         with contextlib.suppress(OSError):
             for name in host.listdir(path):
-                if os.path.islink(entry := f"{path}/{name}"):
-                    host.stat(entry)
-    return host._trail
+                if os.path.islink(f"{path}/{name}"):
+                    host.stat(f"{path}/{name}")
+    return host._watch_set
 
 
 def looked_up(host: Host) -> Iterator[tuple[str, os.stat_result | None]]:
@@ -285,14 +296,16 @@ def looked_up(host: Host) -> Iterator[tuple[str, os.stat_result | None]]:
 
 def awaits_udev(host: Host) -> bool:
     """Whether a device file that `host` saw may not have its mode yet: the kernel makes each one 0600."""
-    private = [
-        found[1] for found in host._entries.values() if found and stat.S_IMODE(found[1].st_mode) == 0o600
-    ]
-    ages = [time.time() - each.st_ctime for each in private if stat.S_IFMT(each.st_mode) in _DEVICE_TYPES]
-    # udev keeps that file while it has work. An agent in a pod cannot see it.
-    return any(
-        abs(age) < (UDEV_SECONDS if host.exists("/run/udev/queue") else _UNSEEN_UDEV_SECONDS) for age in ages
-    )
+    for found in list(host._entries.values()):
+        if found is None:
+            continue
+        mode = found.status.st_mode
+        if stat.S_IFMT(mode) in _DEVICE_TYPES and stat.S_IMODE(mode) == 0o600:
+            # udev keeps this file while it has work. An agent in a pod cannot see it.
+            seconds = UDEV_SECONDS if host.exists("/run/udev/queue") else _UNSEEN_UDEV_SECONDS
+            if abs(time.time() - found.status.st_ctime) < seconds:
+                return True
+    return False
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from hardpoint.linux.host import Host, is_recording, root_of, trail_of
+from hardpoint.linux.host import Host, is_recording, root_of, watch_set_of
 
 
 def device_path(host: Host, device_file: str) -> str:
@@ -30,7 +30,7 @@ def link_in(host: Host, directory: str, name: str) -> str:
     """As `link_target`, in one system call. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         host.resolve(f"{directory}/{name}")
-    trail_of(host).silent = True  # `host` does not learn of the path, so it cannot tell
+    watch_set_of(host).needs_polling = True  # `host` does not learn of the path, so it cannot tell
     try:
         return os.readlink(f"{root_of(host)}{directory}/{name}").rpartition("/")[2]
     except OSError:
@@ -41,7 +41,7 @@ def names_in(host: Host, directory: str) -> list[str]:
     """As `Host.listdir`, in no order. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         return host.listdir(directory)
-    trail_of(host).silent = True
+    watch_set_of(host).needs_polling = True
     try:
         return os.listdir(root_of(host) + directory)
     except OSError:
@@ -52,7 +52,7 @@ def text_in(host: Host, directory: str, name: str) -> str:
     """As `Host.read`, with no look at the path. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         return host.read(f"{directory}/{name}") or ""
-    trail_of(host).silent = True
+    watch_set_of(host).needs_polling = True
     try:
         with open(f"{root_of(host)}{directory}/{name}", "rb", buffering=0) as file:
             return file.readall().decode(errors="replace").strip()

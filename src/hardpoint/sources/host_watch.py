@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from hardpoint._util.aio import Wakeup
 from hardpoint._util.watching import Subscription, Watcher
 from hardpoint.config import Options
-from hardpoint.linux.announced import classified_trail
 from hardpoint.linux.host import Host
+from hardpoint.linux.polling import watch_set_after_scan
 
 SETTLE_SECONDS = 0.5  # sysfs can lag behind an event in /dev, so each event gets a second reading.
 UDEV_POLL_SECONDS = 0.1
@@ -36,9 +36,9 @@ class HostWatch:
     def end(self, host: Host) -> float:
         """Watches what was read. Gives the seconds until the next reading, if no event comes first."""
         assert self._subscription
-        if self._subscription.follow(classified_trail(host)):
+        if self._subscription.follow(watch_set_after_scan(host)):
             self._on_event()  # It may have changed before its watch began.
-        seconds = self._subscription.patience(self._options.rescan_interval)
+        seconds = self._subscription.timeout(self._options.rescan_interval)
         return min(seconds, SETTLE_SECONDS) if self._reads_after_event else seconds
 
     def _on_event(self) -> None:

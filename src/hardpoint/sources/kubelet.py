@@ -26,7 +26,7 @@ from hardpoint.core.allocations import CONFIRM_SECONDS, Holder, Phase
 from hardpoint.core.events import Checkpoint, ClaimInUse, KubeletAsked, PodList, RecordedGrant
 from hardpoint.core.promises import path_behind
 from hardpoint.core.snapshot import Snapshot
-from hardpoint.linux.host import trail_to, uptime
+from hardpoint.linux.host import uptime, watch_set_for
 from hardpoint.loop import CoreLoop
 
 log = logging.getLogger(__name__)
@@ -182,7 +182,7 @@ class Kubelet:
         # The kubelet writes its checkpoint for any plugin's allocation, and a new socket when it restarts.
         drivers = f"{options.kubelet_root}/plugins/{DRA_DRIVER}"
         checkpoint = f"{options.plugin_directory}/{CHECKPOINT}"
-        subscription.follow(trail_to([checkpoint, socket_path(options.kubelet_root), drivers]))
+        subscription.follow(watch_set_for([checkpoint, socket_path(options.kubelet_root), drivers]))
         await asyncio.sleep(_ADMISSION_SECONDS)
         had_news, self._has_news = self._has_news, False
         self._wake.clear()
@@ -198,7 +198,7 @@ class Kubelet:
         # News gets one more look, since the kubelet's list lags behind its checkpoint.
         if poll or had_news or self._failures or not is_announced:
             return subscription.interval(poll or _POLL_SECONDS)
-        return subscription.patience(_POLL_SECONDS)
+        return subscription.timeout(_POLL_SECONDS)
 
     async def _refresh_and_count_failures(self) -> None:
         try:

@@ -13,7 +13,7 @@ from hardpoint._util.errors import ConfigError
 from hardpoint._util.watching import Watcher
 from hardpoint.api.model import Resource, short_hash
 from hardpoint.clients.grpc import MAX_SOCKET_PATH, socket_identity
-from hardpoint.linux.host import trail_to
+from hardpoint.linux.host import watch_set_for
 
 KUBELET_SOCKET = "kubelet.sock"
 REGISTRY = "plugins_registry"  # under the kubelet's root: it finds the plugins there by itself
@@ -122,7 +122,7 @@ class PluginDirectory:
         wake = Wakeup()
         with watcher.subscribe(wake.set) as watching:
             while True:
-                if watching.follow(trail_to(self._directories.values())):
+                if watching.follow(watch_set_for(self._directories.values())):
                     wake.set()
                 self.look()
-                await wake.sleep(watching.patience(POLL_SECONDS))
+                await wake.sleep(watching.timeout(POLL_SECONDS))

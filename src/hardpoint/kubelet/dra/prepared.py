@@ -24,7 +24,7 @@ from hardpoint.core.events import ClaimsRead
 from hardpoint.core.snapshot import Snapshot
 from hardpoint.kubelet.dra.allocation import claim_record, reserved_for
 from hardpoint.kubelet.dra.store import ClaimStore
-from hardpoint.linux.host import trail_to
+from hardpoint.linux.host import watch_set_for
 from hardpoint.loop import CoreLoop
 from hardpoint.sources.kubelet import Kubelet
 
@@ -108,10 +108,10 @@ class PreparedClaims:
 
     async def _reread(self, subscription: Subscription) -> float:
         """During an upgrade, the other agent writes the file too."""
-        subscription.follow(trail_to([str(self._store.path)]))
+        subscription.follow(watch_set_for([str(self._store.path)]))
         await asyncio.sleep(_BURST_SECONDS)
         await self._in_turn(self._store.reload)
-        return subscription.patience(self._options.rescan_interval)
+        return subscription.timeout(self._options.rescan_interval)
 
     async def _mend(self) -> float | None:
         await self.rebuild_lost_records()

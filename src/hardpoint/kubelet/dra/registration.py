@@ -17,7 +17,7 @@ from hardpoint.clients.grpc import Listener, Service
 from hardpoint.clients.proto import pluginregistration_pb2 as wire
 from hardpoint.kubelet.deviceplugin.directory import POLL_SECONDS, answers
 from hardpoint.kubelet.dra.paths import DraPaths
-from hardpoint.linux.host import trail_to
+from hardpoint.linux.host import watch_set_for
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +65,13 @@ class Registrar:
             self._refused = False
 
         waiting = f"waiting for the kubelet to find the socket in {self._paths.registry}"
-        subscription.follow(trail_to([self._driver.path, self._registration.path]))
+        subscription.follow(watch_set_for([self._driver.path, self._registration.path]))
         if not (self._driver.intact and self._registration.intact):
             self._mark_unready(waiting)
             await self._bind()
         if self.accepted.value:
             self._unanswered_polls = 0
-            return subscription.patience(POLL_SECONDS)
+            return subscription.timeout(POLL_SECONDS)
 
         self._unanswered_polls += 1
         if self._unanswered_polls == _POLLS_BEFORE_WARNING:

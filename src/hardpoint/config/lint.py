@@ -13,29 +13,27 @@ from hardpoint._util.errors import ConfigError
 from hardpoint.config.binding import Entry, UnknownKey, fold
 
 # Messages by kind and key. The key has no line or index, so it stays the same when entries move.
-Slips = Mapping[tuple[Literal["blank", "unknown"], str], list[str]]
+Lint = Mapping[tuple[Literal["blank", "unknown"], str], list[str]]
 
 
-def find_slips(whole: Entry, warnings: Iterable[str]) -> Slips:
-    slips: dict[tuple[Literal["blank", "unknown"], str], list[str]] = defaultdict(list)
+def find_lint(whole: Entry, warnings: Iterable[str]) -> Lint:
+    lint: dict[tuple[Literal["blank", "unknown"], str], list[str]] = defaultdict(list)
     if not whole.keys():
-        slips["blank", ""].append(
-            f"{whole.place}: holds no setting; if that is intended, write `devices: []`"
-        )
+        lint["blank", ""].append(f"{whole.place}: holds no setting; if that is intended, write `devices: []`")
     for entry in _blanks(whole):
-        slips["blank", _key(entry)].append(f"{entry.where}: has no value; give it one, or remove the key")
+        lint["blank", _key(entry)].append(f"{entry.where}: has no value; give it one, or remove the key")
     for warning in warnings:
         if isinstance(warning, UnknownKey):
-            slips["unknown", _key(warning.entry)].append(f"{warning.entry.where}: {warning.problem}")
-    return dict(slips)
+            lint["unknown", _key(warning.entry)].append(f"{warning.entry.where}: {warning.problem}")
+    return dict(lint)
 
 
-def blank_settings(slips: Slips) -> list[str]:
+def blank_settings(lint: Lint) -> list[str]:
     """The messages that are not among the config's warnings."""
-    return [message for (kind, _), messages in slips.items() if kind == "blank" for message in messages]
+    return [message for (kind, _), messages in lint.items() if kind == "blank" for message in messages]
 
 
-def refuse_new_slips(before: Slips, after: Slips) -> None:
+def refuse_new_lint(before: Lint, after: Lint) -> None:
     for key, messages in after.items():
         known = before.get(key, [])
         if len(messages) > len(known):

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _BURST_SECONDS = 0.02  # Events that come within this time are one change.
 
 
-def _inputs(snapshot: Snapshot) -> object:
+def file_inputs(snapshot: Snapshot) -> object:
     """All that the files are made from. It is false while there is nothing to write."""
     listed = (listing.offer for listing in snapshot.listings.values())
     offers = [
@@ -39,7 +39,7 @@ def _inputs(snapshot: Snapshot) -> object:
     return (offers or allocations) and (offers, allocations, snapshot.outcomes, claimed)
 
 
-def _resources_with_files(snapshot: Snapshot) -> set[str]:
+def resources_with_files(snapshot: Snapshot) -> set[str]:
     """On the device plugin API."""
     listed = {name for name, listing in snapshot.listings.items() if listing.offer.has_grant_files}
     held = (held for held in snapshot.allocations if held.api == "device-plugin" and names_files(held))
@@ -55,7 +55,7 @@ class GrantWriter:
         self._links = core.state.links
         self._directory = directory
         self._claims = claims
-        self._inputs = core.select(_inputs)
+        self._inputs = core.select(file_inputs)
         self._turn = Turns()
         self._written: set[str] = set()  # the resources that may have files
 
@@ -96,7 +96,7 @@ class GrantWriter:
         host = self._host()
 
         def write(snapshot: Snapshot) -> tuple[set[str], dict[str, str]]:
-            resources = _resources_with_files(snapshot) | self._written
+            resources = resources_with_files(snapshot) | self._written
             return resources, self._write_resources(snapshot, resources, host) | self._write_claims(
                 snapshot, host
             )
@@ -123,7 +123,7 @@ class GrantWriter:
                 write_for_resource(snapshot, resource, host, self._links, self._options.cdi_dir)
             except OSError as error:
                 failures[resource] = f"cannot write {error.filename}: {error.strerror}"
-        self._written -= set(resources) - _resources_with_files(snapshot) - failures.keys()
+        self._written -= set(resources) - resources_with_files(snapshot) - failures.keys()
         return failures
 
     def _write_claims(self, snapshot: Snapshot, host: Host) -> dict[str, str]:

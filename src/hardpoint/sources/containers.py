@@ -27,7 +27,7 @@ def read_containers(host_root: str, now: float) -> tuple[ContainersRead, dict[tu
     return ContainersRead(now, {key: process.started for key, process in processes.items()}), processes
 
 
-def _questions(snapshot: Snapshot) -> frozenset[tuple[float, float, frozenset[str]]]:
+def open_questions(snapshot: Snapshot) -> frozenset[tuple[float, float, frozenset[str]]]:
     """This changes whenever an allocation needs a reading that is newer than the last."""
     waiting = filter(depends_on_containers, snapshot.allocations)
     return frozenset((held.since, held.changed_at, frozenset(held.pod_uids)) for held in waiting)
@@ -37,7 +37,7 @@ class Containers:
     def __init__(self, host_root: str, core: CoreLoop) -> None:
         self._host_root = host_root
         self._core = core
-        self._questions = core.select(_questions)
+        self._questions = core.select(open_questions)
         self._answered = self._questions.value
         self._watched: Collection[Process] = ()  # While these run, the last reading holds.
 

@@ -91,7 +91,7 @@ def recorded_grant(entry: PodDevicesEntry, links: str) -> RecordedGrant:
     )
 
 
-def _urgency(snapshot: Snapshot) -> tuple[float | None, frozenset[object]]:
+def urgency(snapshot: Snapshot) -> tuple[float | None, frozenset[object]]:
     """How often holders must be polled for, if at all, and the grants that wait for their pods' names."""
     granted = frozenset(
         (held.device, held.since) for held in snapshot.allocations if held.phase is Phase.GRANTED
@@ -114,7 +114,7 @@ def _waits_for_an_end(snapshot: Snapshot) -> bool:
     return False
 
 
-def _is_needed(snapshot: Snapshot) -> bool:
+def is_kubelet_needed(snapshot: Snapshot) -> bool:
     """Holders outlast their resource, even when it was the last one in the config."""
     return snapshot.ready and bool(snapshot.offers or any(held.ours for held in snapshot.allocations))
 
@@ -126,8 +126,8 @@ class Kubelet:
         self._core = core
         self._wake = Wakeup()
         self._turn = asyncio.Lock()  # An older answer must not follow a newer one.
-        self._urgency = core.select(_urgency)
-        self._is_needed = core.select(_is_needed)
+        self._urgency = core.select(urgency)
+        self._is_needed = core.select(is_kubelet_needed)
         self._checkpoint: Checkpoint | None = None
         self._synced_kubelet = ""
         self._lists_claims = False

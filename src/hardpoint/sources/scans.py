@@ -76,8 +76,7 @@ class Scans:
         self._watcher = watcher
         self._core = core
         self._scanners: dict[str, tuple[_Scanner, asyncio.Task[None]]] = {}
-        self._inputs = _Inputs.of(core.snapshot.value)
-        self._seen_granted: set[DeviceKey] = set()
+        self._rescans = Rescans(core.snapshot.value)
         core.snapshot.listen(self._rescan_what_is_affected)
 
     def configure(self, providers: Mapping[str, Provider]) -> None:
@@ -96,16 +95,26 @@ class Scans:
                 )
 
     def _rescan_what_is_affected(self) -> None:
-        snapshot = self._core.snapshot.value
+        for key in self._rescans.due(self._core.snapshot.value, self._scanners):
+            self._scanners[key][0].watch.wake.set()
+
+
+class Rescans:
+    """Says which providers must scan again because of what has changed in the snapshot. It does no I/O."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._inputs = _Inputs.of(snapshot)
+        self._seen_granted: set[DeviceKey] = set()
+
+    def due(self, snapshot: Snapshot, keys: Collection[str]) -> set[str]:
+        """Call it with each snapshot in turn."""
         before, self._inputs = self._inputs, _Inputs.of(snapshot)
         # A scan that ran meanwhile took as held a grant that may come to nothing.
         come_to_nothing = self._seen_granted - snapshot.held.devices
         self._seen_granted = set(snapshot.held.devices - self._inputs.held.keys())
-        keys = set(self._scanners)
-        if before.for_all == self._inputs.for_all:
-            keys &= _affected(snapshot, before, self._inputs, come_to_nothing)
-        for key in keys:
-            self._scanners[key][0].watch.wake.set()
+        if before.for_all != self._inputs.for_all:
+            return set(keys)
+        return _affected(snapshot, before, self._inputs, come_to_nothing).intersection(keys)
 
 
 def _affected(

@@ -43,6 +43,14 @@ def _without_uid(snapshot: Snapshot) -> frozenset[Holder]:
     )
 
 
+def claims_without_record(snapshot: Snapshot) -> list[tuple[str, str]]:
+    """The namespace and name of each claim that is known only from the kubelet's list."""
+    records = (snapshot.claims or {}).values()
+    recorded = {(record.namespace, record.name) for record in records if record.devices}
+    listed = {(holder.namespace, holder.claim) for holder in snapshot.holders if holder.claim}
+    return sorted(listed - recorded)
+
+
 class PreparedClaims:
     def __init__(
         self,
@@ -124,11 +132,7 @@ class PreparedClaims:
             return
         await self._kubelet.refresh()
         snapshot = self._core.latest()
-        recorded = {
-            (record.namespace, record.name) for record in (snapshot.claims or {}).values() if record.devices
-        }
-        listed = {(holder.namespace, holder.claim) for holder in snapshot.holders if holder.claim}
-        for namespace, name in listed - recorded:
+        for namespace, name in claims_without_record(snapshot):
             claim = await self._fetch(namespace, name)
             uid = claim["metadata"]["uid"] if claim else ""
             if uid in self._unrecorded.value:

@@ -11,9 +11,10 @@ def _pids(pod):
     return first, first + 1
 
 
-def start_container(host, pod, running=True):
-    """Its sandbox's pause process and, if it is `running`, the container `app`."""
-    ticks = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+def start_container(host, pod, running=True, started=None):
+    """Its sandbox's pause process and, if it is `running`, the container `app`. It starts now by default."""
+    started = time.clock_gettime(time.CLOCK_BOOTTIME) if started is None else started
+    ticks = int(started * os.sysconf("SC_CLK_TCK"))
     log = f"/var/lib/kubelet/pods/uid-{pod}/containers/app/5f1c2a9e /dev/termination-log"
     for pid, mount in zip(_pids(pod), ["/ /", log][: 1 + running], strict=False):
         host.write(f"/proc/{pid}/stat", f"{pid} (a b) S {'0 ' * 18}{ticks} 0")

@@ -10,12 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from hardpoint.controllers.recovery.executor import RESTARTS
-from tests.model.clock import new_loop
 from tests.model.node import Node
 from tests.usb import plug_usb
 
@@ -59,9 +57,9 @@ entries = st.builds(
     st.sampled_from(["none", "restart", "replace"]),
 )
 sticks, names, index = st.sampled_from(list(SERIALS)), st.sampled_from(NAMES), st.integers(0, 7)
-with_agent = precondition(lambda self: self.node.inventory)
-with_both = precondition(lambda self: self.node.inventory and self.node.kubelet_runs)
-with_pods = precondition(lambda self: self.node.inventory and self.node.kubelet_runs and self.node.pods)
+with_agent = precondition(lambda self: self.node.agent)
+with_both = precondition(lambda self: self.node.agent and self.node.kubelet_runs)
+with_pods = precondition(lambda self: self.node.agent and self.node.kubelet_runs and self.node.pods)
 
 
 class Machine(RuleBasedStateMachine):
@@ -69,13 +67,13 @@ class Machine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.root, self.patches = Path(tempfile.mkdtemp(prefix="hp", dir="/dev/shm")), pytest.MonkeyPatch()
-        self.loop, self.node = new_loop(), Node(self.root, self.patches, self._plugs_at)
-        self.run = self.loop.run_until_complete
+        self.root = Path(tempfile.mkdtemp(prefix="hp", dir="/dev/shm"))
+        self.node = Node(self.root, self._plugs_at)
         self.sticks, self.config, self.earlier_lists = {}, {}, {}
         self.bus_numbers = itertools.count(2)
         self.could_have = {}  # by pod: the numbers that its container has, or could have had since it started
         self.named = {}  # by pod: the stick that it was given by name, and so keeps wherever that is
+        self.serials = {}  # by pod: those of the sticks that it was given
         self.cordons = {}  # by annotation: a serial, and a port if that serial did not tell the stick apart
         self.granted_by = {}  # by pod: the entry's name, and the entry then
 
@@ -83,10 +81,6 @@ class Machine(RuleBasedStateMachine):
         return {stick.bus_node for stick in self.sticks.values() if stick.numbers & numbers}
 
     def teardown(self):
-        if self.node.inventory:
-            self.run(self.node.stop_agent())
-        self.loop.close()
-        self.patches.undo()
         shutil.rmtree(self.root)
 
     @property
@@ -99,17 +93,20 @@ class Machine(RuleBasedStateMachine):
         return json.dumps({"devices": devices})
 
     def settle(self, seconds=2.5):
-        if self.node.inventory:
-            self.run(self.node.settle(seconds))
+        if self.node.agent:
+            self.node.settle(seconds)
             while self.node.stopped:
                 pod = self.node.stopped.pop()
                 self._check_stopped(pod)
                 self.could_have[pod.name] = set(pod.numbers)
-                self.run(self.node.settle(8))
+                self.node.settle(8)
             for pod in self.node.pods.values():
                 self.could_have[pod.name] |= self.node.numbers_at_start(pod)
                 if stick := self.sticks.get(self.named.get(pod.name)):
                     self.could_have[pod.name].add(stick.tty)
+                if pod.deleted:  # Its links have gone, and its hardware is still its own until it stops.
+                    own = [key for key in self.sticks if SERIALS[key] in self.serials[pod.name]]
+                    self.could_have[pod.name].update(self.sticks[key].tty for key in own)
 
     def _check_stopped(self, pod):
         Machine.recoveries += 1
@@ -117,14 +114,14 @@ class Machine(RuleBasedStateMachine):
         assert wanted == "replace" or (wanted == "restart" and pod.name in self.node.pods)
 
     def note_lists(self):
-        if self.node.inventory:
+        if self.node.agent:
             self.earlier_lists = {name: self.node.listed(f"devic.es/{name}") for name in self.config}
 
     @initialize(entry=entries, stick=sticks)
     def begin(self, entry, stick):
         self.config["one"] = entry
         self.plug_or_unplug(stick, 0)
-        self.run(self.node.start_agent(self.config_text))
+        self.node.start_agent(self.config_text)
         self.settle()
 
     @rule(stick=sticks, place=index)
@@ -153,10 +150,12 @@ class Machine(RuleBasedStateMachine):
         )
         self.sticks[name] = Stick(port, f"/dev/ttyUSB{tty}", f"/dev/bus/usb/001/{number:03}", unplug)
         host.link(f"/dev/serial/by-id/{name}", f"/dev/ttyUSB{tty}")
+        self.node.host_changed()
 
     def _unplug(self, name, _=None):
         self.sticks.pop(name).unplug()
         self.node.host.remove(f"/dev/serial/by-id/{name}")
+        self.node.host_changed()
 
     @with_agent
     @rule(choice=index, other=index)
@@ -164,12 +163,12 @@ class Machine(RuleBasedStateMachine):
         self.note_lists()
         if self.cordons and other != 1:  # mostly one at a time, or few pods would start
             del self.cordons[key := list(self.cordons)[choice % len(self.cordons)]]
-            self.run(self.node.uncordon(key))
+            self.node.uncordon(key)
         elif self.sticks:
             name, stick = list(self.sticks.items())[choice % len(self.sticks)]
             unique = SERIALS[name] and [SERIALS[each] for each in self.sticks].count(SERIALS[name]) == 1
             paths = [stick.tty, f"/dev/serial/by-id/{name}", stick.bus_node]
-            if key := self.run(self.node.cordon(paths[other % 3])):
+            if key := self.node.cordon(paths[other % 3]):
                 self.cordons[key] = SERIALS[name], None if unique else stick.port
         self.settle()
         if self.node.kubelet_runs:  # a pod tries its luck, perhaps by the list from before
@@ -196,16 +195,16 @@ class Machine(RuleBasedStateMachine):
     def _edit(self, config):
         self.note_lists()
         self.config = config
-        if self.node.inventory:
-            self.run(self.node.configure(self.config_text))
+        if self.node.agent:
+            self.node.configure(self.config_text)
         self.settle()
 
     @rule(killed=st.booleans(), at_once=st.booleans())
     def stop_or_start_agent(self, killed, at_once):
-        if running := self.node.inventory:
-            self.run(self.node.stop_agent(killed))
+        if running := self.node.agent:
+            self.node.stop_agent(killed)
         if at_once or not running:
-            self.run(self.node.start_agent(self.config_text))
+            self.node.start_agent(self.config_text)
             self.settle()
 
     @with_pods
@@ -217,12 +216,13 @@ class Machine(RuleBasedStateMachine):
             claims.write_text(claims.read_text()[:20])
             if restarted:
                 self.stop_or_start_agent(killed=True, at_once=True)
+            self.node.agent.notice_claims_file()
             self.settle(11)
 
     @rule(at_once=st.booleans())
     def stop_or_start_kubelet(self, at_once):
         for _ in range(1 + at_once):
-            self.node.kubelet_runs = not self.node.kubelet_runs
+            self.node.stop_or_start_kubelet()
             self.settle(6)
 
     @with_both
@@ -236,12 +236,14 @@ class Machine(RuleBasedStateMachine):
         if not (free := self.node.unheld(resource, *listed)):
             return
         others = [other.numbers | self.node.numbers_at_start(other) for other in self.node.pods.values()]
-        if pod := self.run(self.node.admit(resource, listed[0], free[choice % len(free)])):
+        if pod := self.node.admit(resource, listed[0], free[choice % len(free)]):
             Machine.grants += 1
             self.granted_by[pod.name] = name, self.config[name]
             assert pod.numbers, "the pod was admitted, and its container cannot start"
             assert not pod.numbers & self.cordoned, "a cordoned stick went to a new pod"
             self.could_have[pod.name] = set(pod.numbers)
+            given = [key for key, stick in self.sticks.items() if stick.numbers & pod.numbers]
+            self.serials[pod.name] = {SERIALS[key] for key in given}
             for stick in (each for each in self.sticks.values() if each.numbers & pod.numbers):
                 if self.config[name].spelling == "by-id":
                     self.named[pod.name] = next(key for key, each in self.sticks.items() if each == stick)
@@ -260,7 +262,7 @@ class Machine(RuleBasedStateMachine):
     @with_pods
     @rule(choice=index)
     def end_pod(self, choice):
-        self.run(self.node.end(self._pod(choice)))
+        self.node.end(self._pod(choice))
         self.settle(8)
 
     @with_pods
@@ -283,7 +285,7 @@ class Machine(RuleBasedStateMachine):
             self.settle()
 
     def check_reports(self):
-        reported = {each.assignment.pod: each.kind for each in self.node.inventory.faults.value}
+        reported = {each.holder.pod: each.kind for each in self.node.agent.snapshot.faults}
         for pod in (pod for pod in self.node.pods.values() if not pod.deleted):
             stale, (name, entry) = self.node.is_stale(pod), self.granted_by[pod.name]
             assert stale or reported.get(pod.name) != "stale", "a container that works is called stale"
@@ -295,7 +297,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def check(self):
         Machine.steps += 1
-        if self.node.inventory and self.node.kubelet_runs:
+        if self.node.agent and self.node.kubelet_runs:
             self.check_offers()
             self.check_reports()
 

@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.model.clock import use_virtual_time
+from hardpoint.core.cordons import Cordons
 from tests.model.machine import Entry, Machine
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    use_virtual_time(monkeypatch)
+def machine():
     made = Machine()
     yield made
     made.teardown()
@@ -38,6 +37,6 @@ def test_a_cordon_follows_its_stick(machine, spelling, api):
 
 
 def test_the_oracle_finds_an_agent_that_forgets(machine, monkeypatch):
-    monkeypatch.setattr("hardpoint.inventory.memory.CordonMemory.load", lambda _: {})
+    monkeypatch.setattr(Cordons, "restored", lambda _: Cordons())
     with pytest.raises(AssertionError, match="a cordoned stick went to a new pod"):
         day(machine, "glob", "dra")

@@ -1,6 +1,5 @@
 """Never two holders, free hardware is always offered again, and recovery stops only what is stale."""
 
-import asyncio
 import contextlib
 
 import pytest
@@ -16,9 +15,10 @@ APIS = ("device-plugin", "dra")
 
 def switch_the_rule_off(monkeypatch):
     """Exclusivity then follows the ID alone."""
-    monkeypatch.setattr("hardpoint.inventory.withhold", lambda offers, *_: offers)
-    monkeypatch.setattr("hardpoint.providers.files.units.Holders.each", lambda _: [])
-    monkeypatch.setattr("hardpoint.kubelet.dra.prepared.PreparedClaims.recover", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr("hardpoint.core.offers._withheld", lambda *_: {})
+    monkeypatch.setattr("hardpoint.core.offers._still_running", lambda *_: {})
+    monkeypatch.setattr("hardpoint.core.grants.is_in_the_way", lambda *_: False)
+    monkeypatch.setattr("hardpoint.providers.files.units.Holders.held_hardware", lambda _: [])
 
 
 def explore(number, steps):
@@ -74,7 +74,6 @@ UPSETS = {
 def test_each_ordinary_event_gives_two_holders_only_without_the_rule(monkeypatch, upset, api, rule):
     if rule == "off":
         switch_the_rule_off(monkeypatch)
-        monkeypatch.setattr("hardpoint.inventory.Inventory.until_vacated", lambda *_: asyncio.sleep(0))
     (spelling, happen), machine = UPSETS[upset], Machine()
     with contextlib.ExitStack() as stack:
         stack.callback(machine.teardown)

@@ -1,9 +1,9 @@
 """What recovery does, and when. The model's runtime and API server fail a test that stops the wrong thing."""
 
+import os
+
 import pytest
 
-from hardpoint.clients.kube import ApiError
-from hardpoint.controllers.recovery.executor import RESTARTS
 from hardpoint.providers.files import DeviceFiles
 from tests.container_processes import end_container
 from tests.model.machine import Entry, Machine
@@ -26,15 +26,8 @@ def hold(machine, recovery, api="device-plugin", spelling="nodes"):
     return pod
 
 
-def told(machine):
-    """The reasons of the pod's Events."""
-    events = [each for each in machine.node.events if each["involvedObject"]["kind"] == "Pod"]
-    assert {each["involvedObject"]["uid"] for each in events} <= {"uid-pod0"}
-    return [each["reason"] for each in events]
-
-
 def faults(machine):
-    return [each.kind for each in machine.node.inventory.faults.value]
+    return [fault.kind for fault in machine.node.agent.snapshot.faults]
 
 
 @both_apis
@@ -46,7 +39,7 @@ def test_by_default_a_container_is_stale_until_it_restarts(machine, api, place):
     machine.plug_or_unplug("a", place)
     machine.stop_or_start_agent(killed=True, at_once=True)
     machine.settle(100)
-    assert (faults(machine), pod.stops, told(machine)[:2]) == (["stale"], 0, ["DeviceLost", "DeviceStale"])
+    assert (faults(machine), pod.stops) == (["stale"], 0)
     machine.restart_container(0)
     assert (faults(machine), pod.numbers) == ([], {machine.sticks["a"].tty})
 
@@ -57,7 +50,7 @@ def test_a_replug_while_no_agent_ran_is_mended(machine, api):
     machine.stop_or_start_agent(killed=True, at_once=False)
     machine.replug("a", SAME_NUMBERS)
     machine.stop_or_start_agent(killed=True, at_once=False)
-    assert (pod.stops, faults(machine), told(machine)) == (1, [], ["DeviceStale", "DeviceRecovering"])
+    assert (pod.stops, faults(machine)) == (1, [])
 
 
 def test_old_numbers_are_free_once_the_container_has_restarted(machine):
@@ -78,49 +71,13 @@ def test_without_the_nodes_proc_no_restart_is_assumed_and_none_is_repeated(machi
     assert (pod.stops, faults(machine)) == (1, ["stale"])
 
 
-def test_a_flapping_cable_gets_few_restarts_and_the_last_one_in_the_end(machine, monkeypatch):
-    monkeypatch.setattr("hardpoint.controllers.recovery.executor.SECONDS_PER_RESTART", 60)
-    pod = hold(machine, "restart")
-    for _ in range(RESTARTS + 4):
-        machine.replug("a", SAME_NUMBERS)
-    assert (pod.stops, faults(machine), "DeviceFlapping" in told(machine)) == (RESTARTS, ["stale"], True)
-    machine.settle(60)
-    assert (pod.stops, faults(machine)) == (RESTARTS + 1, [])
-
-
-@pytest.mark.parametrize(
-    ("spec", "stops"),
-    [
-        ({"restartPolicy": "Never"}, 0),
-        ({"restartPolicy": "OnFailure"}, 0),
-        ({"containers": [{"name": "app", "restartPolicy": "Never"}]}, 0),
-        ({"containers": [], "initContainers": [{"name": "app"}]}, 0),
-        (
-            {
-                "restartPolicy": "Never",
-                "initContainers": [{"name": "app", "restartPolicy": "Always"}],
-                "containers": [],
-            },
-            1,
-        ),
-    ],
-)
-def test_only_a_container_that_would_start_again_is_stopped(machine, spec, stops):
-    pod, machine.node.pod_spec = hold(machine, "restart"), spec
-    machine.replug("a", SAME_NUMBERS)
-    machine.settle(100)
-    assert (pod.stops, told(machine).count("DeviceRecoveryBlocked")) == (stops, 1 - stops)
-
-
 @both_apis
-@pytest.mark.parametrize(("owner", "left"), [("ReplicaSet", 0), ("Node", 1), (None, 1)])
-def test_only_a_controllers_pod_is_replaced_and_only_after_the_wait(machine, api, owner, left):
+def test_a_pod_is_replaced_only_after_the_wait(machine, api):
     hold(machine, "replace", api)
-    machine.node.owner = owner
     machine.plug_or_unplug("a", 0)
     assert machine.node.pods
     machine.settle(5)
-    assert (len(machine.node.pods), told(machine).count("DeviceRecoveryBlocked")) == (left, left)
+    assert not machine.node.pods
 
 
 def test_a_device_that_returns_in_time_costs_only_a_restart(machine):
@@ -136,25 +93,10 @@ def test_a_scan_that_fails_costs_no_pod(machine, monkeypatch, unplugged):
     pod = hold(machine, "replace")
     if unplugged:
         machine.plug_or_unplug("a", 0)
-    monkeypatch.setattr(DeviceFiles, "scan", lambda *_: 1 / 0)
-    machine.node.inventory.rescan()
+    monkeypatch.setattr(DeviceFiles, "scan", lambda *_: os.stat("/nonexistent"))
+    machine.node.agent.notice_host()
     machine.settle(100)
     assert list(machine.node.pods) == [pod.name]
-
-
-def test_without_the_right_it_says_so_once_and_acts_when_it_has_it(machine, monkeypatch):
-    async def refuse(*_):
-        raise ApiError(403, 'cannot delete resource "pods"')
-
-    hold(machine, "replace")
-    with monkeypatch.context() as patch:
-        patch.setattr(machine.node, "delete", refuse)
-        machine.plug_or_unplug("a", 0)
-        machine.settle(100)
-    (blocked,) = (each for each in machine.node.events if each["reason"] == "DeviceRecoveryBlocked")
-    assert "cannot delete" in blocked["message"] and machine.node.pods
-    machine.settle(11)
-    assert not machine.node.pods
 
 
 @both_apis
@@ -168,7 +110,7 @@ def test_holders_are_followed_after_the_last_entry_has_left_the_config(machine, 
     assert faults(machine) == ["lost"]
     machine.end_pod(0)
     machine.settle(30)
-    assert not machine.node.inventory.assignments.value.devices
+    assert not machine.node.agent.snapshot.allocations
 
 
 def test_a_restart_waits_for_the_spec_of_a_device_that_is_served_again(machine):

@@ -1,5 +1,6 @@
 # One aesmd on each node makes quotes for every client there, through the host's /var/run/aesmd.
 # Only aesmd gets /dev/sgx_provision. Replace both images and commands with your own.
+# Pod Security's baseline and restricted levels forbid that hostPath: use aesmd-sidecar.yaml there.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

@@ -1,5 +1,6 @@
 # The pod has its own aesmd, and shares /var/run/aesmd with it in memory: no hostPath is needed.
 # Replace both images and commands with your own.
+# It is within Pod Security's restricted level. The agent needs `sgx: {owner: container}`.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -8,6 +9,11 @@ metadata:
     sgx.intel.com/quote-provider: aesmd
 spec:
   restartPolicy: Never
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 1000
+    runAsGroup: 1000
+    seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: aesmd # the name matters
       restartPolicy: Always
@@ -16,6 +22,9 @@ spec:
       resources:
         limits:
           sgx.intel.com/epc: 1Mi
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
   containers:
     - name: app
       image: busybox
@@ -23,3 +32,6 @@ spec:
       resources:
         limits:
           sgx.intel.com/epc: 10Mi
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}

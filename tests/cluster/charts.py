@@ -128,8 +128,9 @@ class Release:
         places = [f"/var/lib/kubelet/{name}" for name in ("device-plugins", "plugins", "plugins_registry")]
         # The checkpoint is the kubelet's, and `find` goes on past a directory that is absent.
         found = self.lab.run("find", *places, "/run/cdi", "-not", "-name", "*_checkpoint", check=False)
+        profiles = self.lab.run("find", "/var/lib/kubelet/seccomp", "-type", "f", check=False)
         return {
-            "files": sorted(found.stdout.split()),
+            "files": sorted(found.stdout.split() + profiles.stdout.split()),
             "spec": node["spec"],
             **{key: node["metadata"].get(key) for key in ("labels", "annotations")},
             **{key: node["status"][key] for key in ("capacity", "allocatable")},

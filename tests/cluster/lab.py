@@ -1,5 +1,6 @@
 """Drives the real one-node cluster that `lab-cluster` starts."""
 
+import contextlib
 import json
 import os
 import signal
@@ -169,6 +170,16 @@ class Lab:
 
     def wait(self, condition, timeout=120):
         return wait_for(condition, timeout, poll=0.3)
+
+    @contextlib.contextmanager
+    def restricted(self):
+        """Meanwhile, the default namespace enforces Pod Security's restricted level."""
+        label = "pod-security.kubernetes.io/enforce"
+        self.kubectl("label", "namespace", "default", f"{label}=restricted")
+        try:
+            yield
+        finally:
+            self.kubectl("label", "namespace", "default", f"{label}-")
 
     def node(self):
         return self.get("node", NODE)

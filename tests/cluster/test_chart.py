@@ -88,6 +88,13 @@ def test_a_pod_of_each_kind_gets_its_device(lab, release):
     assert lab.node()["metadata"]["labels"]["sgx.intel.com/capable"] == "true"
 
 
+def test_the_agent_puts_back_the_seccomp_profile_that_enclave_pods_name(lab, release):
+    path = "/var/lib/kubelet/seccomp/hardpoint/nitro-enclaves.json"
+    profile = lab.run("cat", path).stdout
+    lab.run("rm", path)
+    lab.wait(lambda: lab.run("cat", path, check=False).stdout == profile)
+
+
 def test_doctor_and_status_work_in_the_agents_pod_and_from_a_laptop(lab, release):
     (node,) = json.loads(release.in_agent("hardpoint", "status", "-o", "json").stdout)["nodes"]
     assert {holder["pod"] for each in node["resources"] for holder in each["holders"]} == SEES.keys()

@@ -69,7 +69,13 @@ def test_by_default_the_agent_has_no_privilege_and_sees_little_of_the_host():
         "capabilities": {"drop": ["ALL"]},
     }
     read_only = ["/dev", "/sys", "/proc", "/opt", "/sbin", "/usr", "/var/lib/kubelet/pod-resources"]
-    below = ["device-plugins", "plugins/hardpoint", "plugins/dra.hardpoint", "plugins_registry"]
+    below = [
+        "device-plugins",
+        "plugins/hardpoint",
+        "plugins/dra.hardpoint",
+        "plugins_registry",
+        "seccomp/hardpoint",
+    ]
     writable = ["/var/run/cdi", *(f"/var/lib/kubelet/{name}" for name in below)]
     assert host_mounts(agent) == dict.fromkeys(read_only, True) | dict.fromkeys(writable, False)
 

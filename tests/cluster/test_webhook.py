@@ -44,8 +44,10 @@ def agent(lab):
     host = lab.directory / "host"
     lab.hardpoint("simulate", host, "sgx")
     for name in ("enclave", "provision"):
-        lab.run("mknod", f"/dev/sgx_{name}", "c", "1", "5")
-    process = lab.start_agent("--host-root", host)
+        lab.run("mknod", "-m", "660", f"/dev/sgx_{name}", "c", "1", "5")
+    config = lab.directory / "config.yaml"
+    config.write_text("sgx: {owner: container}")
+    process = lab.start_agent("--host-root", host, "--config", config)
     lab.wait_allocatable(ENCLAVE, 110)
     lab.wait(lambda: epc_on_node(lab, "allocatable") == EPC_BYTES)
     return process
@@ -112,6 +114,27 @@ def test_an_aesmd_sidecar_shares_a_private_directory(node, native):
     node.shell(name, "touch /var/run/aesmd/of-the-pod", "aesmd")
     assert node.shell(name, "ls /var/run/aesmd") == "of-the-pod"
     assert node.get("pod", name)["metadata"]["annotations"][EPC] == "11Mi"
+
+
+def test_the_recipes_open_their_devices_in_a_restricted_namespace(node):
+    with node.restricted():
+        node.run_pods(*example("enclave"), *example("in-process-quotes"), *example("aesmd-sidecar"))
+        [_, client] = example("aesmd-daemonset")
+        assert "restricted volume types" in dry_run(node, client).stderr
+    opens = "for file in /dev/sgx_*; do : <>$file; done && id -u"
+    for name in ("sgx-enclave", "sgx-in-process-quotes", "sgx-aesmd-sidecar"):
+        assert node.shell(name, opens) == "1000"
+    assert node.shell("sgx-aesmd-sidecar", opens, "aesmd") == "1000"
+
+
+def test_a_quota_on_the_enclave_device_holds_for_a_pod_that_asks_for_no_epc(node):
+    node.kubectl("create", "quota", "no-sgx", f"--hard=requests.{EPC}=0,requests.{ENCLAVE}=0")
+    try:
+        node.wait(lambda: node.get("quota", "no-sgx")["status"].get("used"))
+        refused = dry_run(node, pod("free-rider", {EPC: "0"}))
+        assert f"exceeded quota: no-sgx, requested: requests.{ENCLAVE}=1" in refused.stderr
+    finally:
+        node.kubectl("delete", "quota", "no-sgx")
 
 
 def test_a_pod_waits_until_enough_epc_is_left(node):

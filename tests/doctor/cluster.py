@@ -20,6 +20,7 @@ class Cluster(Client):
 
     def __init__(self):
         self.objects, self.reports, self.forbidden = {"nodes": [], "pods": []}, {}, ()
+        self.kubelet_configs = {}
         self.kinds = installed([])
 
     async def get(self, path, headers=None, /, **params):
@@ -27,6 +28,10 @@ class Cluster(Client):
             if "proxy" in self.forbidden:
                 raise ApiError(403, "forbidden")
             return msgspec.to_builtins(self.reports[agent[1]])
+        if kubelet := re.search(r"/nodes/(\w+)/proxy/configz$", path):
+            if "configz" in self.forbidden:
+                raise ApiError(403, "forbidden")
+            return {"kubeletconfig": self.kubelet_configs.get(kubelet[1], {})}
         if path in self.forbidden:
             raise ApiError(403, "forbidden")
         *_, kind, last = map(unquote, path.split("/"))

@@ -193,3 +193,69 @@ def test_what_claims_bring_is_checked_as_limits_are(allocated):
 @pytest.mark.parametrize("request_", [{}, {"allocationMode": "All"}])
 def test_a_claim_may_bring_the_slot_for_cpus_in_limits(request_):
     assert claiming({"slot": request_}, {CPUS: 2, "hugepages-2Mi": "128Mi"}) == []
+
+
+SOUND = {SLOTS: 1, "hugepages-2Mi": "128Mi"}
+RUNTIME_DEFAULT = {"seccompProfile": {"type": "RuntimeDefault"}}
+OURS = {"seccompProfile": {"type": "Localhost", "localhostProfile": "hardpoint/nitro-enclaves.json"}}
+
+
+@pytest.mark.parametrize("node", ["a", None])
+@pytest.mark.parametrize(
+    ("of_pod", "of_container", "seccomp_default", "words"),
+    [
+        (RUNTIME_DEFAULT, {}, False, "In the pod's securityContext, set `seccompProfile: {type: Localhost"),
+        (OURS, RUNTIME_DEFAULT, False, "In the container's securityContext"),
+        ({}, {}, True, "by the kubelet's seccompDefault on a"),
+        ({}, {}, False, None),
+        (RUNTIME_DEFAULT, OURS, True, None),
+        (RUNTIME_DEFAULT, {"privileged": True}, True, None),
+        ({"seccompProfile": {"type": "Unconfined"}}, {}, True, None),
+    ],
+)
+def test_a_seccomp_profile_that_blocks_vsock(node, of_pod, of_container, seccomp_default, words):
+    cluster = Cluster()
+    cluster.node("a", SOUND)
+    cluster.kubelet_configs["a"] = {"seccompDefault": seccomp_default}
+    pod = cluster.pod("p", SOUND, node, securityContext=of_pod)
+    pod["spec"]["containers"][0]["securityContext"] = of_container
+    warnings = cluster.explain(level="warning")
+    assert words in warnings if words else "vsock" not in warnings
+
+
+def test_only_an_enclave_pod_with_no_profile_needs_the_kubelets_config():
+    cluster = Cluster()
+    cluster.forbidden = ("configz",)
+    cluster.node("a", SOUND | {"devic.es/fuse": 1})
+    cluster.pod("bare", SOUND, "a")
+    cluster.pod("named", SOUND, "a", securityContext=OURS)
+    cluster.pod("other", {"devic.es/fuse": 1}, "a")
+    asking = [
+        name for name in ("bare", "named", "other") if "nodes/proxy" in cluster.explain(name, "warning")
+    ]
+    assert asking == ["bare"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "advertised", "level", "words"),
+    [
+        (SOUND, {CPUS: 4}, "warning", "but no enclave CPUs"),
+        ({SLOTS: 1, "hugepages-1Gi": "1Gi"}, {}, "failure", "Nitro nodes have only hugepages-2Mi"),
+        (SOUND | {"hugepages-2Mi": "32Mi"}, {}, "failure", "an enclave needs 64Mi"),
+        (SOUND | {"hugepages-2Mi": "9Gi"}, {}, "warning", "4,608 pages of 2Mi"),
+    ],
+)
+def test_limits_with_which_an_enclave_may_not_start(limits, advertised, level, words):
+    cluster = Cluster()
+    cluster.node("a", {SLOTS: 4, "hugepages-2Mi": "16Gi", **advertised})
+    cluster.pod("p", limits)
+    cluster.pod("sound", SOUND | advertised)
+    assert words in cluster.explain(level=level)
+    assert words not in cluster.explain("sound", level)
+
+
+def test_epc_that_was_meant_as_mebibytes():
+    cluster, limits = Cluster(), {"sgx.intel.com/epc": 10, "sgx.intel.com/enclave": 1}
+    cluster.node("a", limits)
+    cluster.pod("p", limits, "a")
+    assert "write 10Mi" in cluster.explain(level="warning")

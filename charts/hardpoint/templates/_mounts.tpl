@@ -44,6 +44,10 @@
   {{/* The SR-IOV device plugin's sockets are there too. */}}
   {{- $mounts = append $mounts (dict "path" (print $host.kubeletRoot "/plugins_registry") "type" "Directory" "how" ($dra | ternary dict (dict "readOnly" true))) }}
 {{- end }}
+{{- if include "hardpoint.servesNitro" $pool }}
+  {{/* The agent keeps a profile for enclave pods here. It cannot reach the node's other profiles. */}}
+  {{- $mounts = append $mounts (dict "path" (print $host.kubeletRoot "/seccomp/hardpoint") "type" "DirectoryOrCreate") }}
+{{- end }}
 {{- if $pool.needs.multus }}
   {{- $info := "/var/run/k8s.cni.cncf.io/devinfo/dp" }}
   {{- $mounts = append $mounts (dict "path" (print $host.root $info) "type" "DirectoryOrCreate" "at" (print "/host" $info)) }}

@@ -35,3 +35,19 @@ initContainers:
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* Not empty if a pool's agent serves Nitro Enclaves. Takes a POOL. */}}
+{{- define "hardpoint.servesNitro" -}}
+{{- $nitro := (include "hardpoint.foldedConfig" . | fromJson).nitro | default dict }}
+{{- if not (or .observe (has (dig "enabled" true $nitro | toString) (list "false" "no" "off" "0"))) }}true{{ end }}
+{{- end }}
+
+{{/* Not empty if it also offers the enclave CPUs. AWS's variable beats the config. Takes a POOL. */}}
+{{- define "hardpoint.advertisesNitroCpus" -}}
+{{- $nitro := (include "hardpoint.foldedConfig" . | fromJson).nitro | default dict }}
+{{- $advertises := has (dig "advertisecpus" false $nitro | toString) (list "true" "yes" "on" "1") }}
+{{- $variable := dig "ENCLAVE_CPU_ADVERTISEMENT" "" (.env | default dict) | toString | lower }}
+{{- if has $variable (list "1" "t" "true") }}{{ $advertises = true }}{{ end }}
+{{- if has $variable (list "0" "f" "false") }}{{ $advertises = false }}{{ end }}
+{{- if and $advertises (include "hardpoint.servesNitro" .) }}true{{ end }}
+{{- end }}

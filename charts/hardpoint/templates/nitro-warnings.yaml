@@ -1,6 +1,10 @@
 {{- if and .Values.policy.enabled .Values.policy.nitroWarnings }}
 {{- $slot := "aws.ec2.nitro/nitro_enclaves" }}
-{{- $cpus := print $slot "_cpus" -}}
+{{- $cpus := print $slot "_cpus" }}
+{{- $advertisesCpus := false }}
+{{- range include "hardpoint.pools" . | fromJsonArray }}
+  {{- if include "hardpoint.advertisesNitroCpus" . }}{{ $advertisesCpus = true }}{{ end }}
+{{- end -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 {{ include "hardpoint.clusterMetadata" (list . "policy" "hardpoint-nitro") }}
@@ -47,12 +51,31 @@ spec:
         (variables.spec.?initContainers.orValue([]) + variables.spec.?containers.orValue([])).filter(c,
           c.?resources.?limits[?"{{ $slot }}"].orValue("0") != "0" ||
           c.?resources.?limits[?"{{ $cpus }}"].orValue("0") != "0")
+    - name: withSlot
+      expression: variables.containers.filter(c, c.resources.limits[?"{{ $slot }}"].orValue("0") != "0")
     - name: withoutPages
       expression: >-
-        variables.containers.filter(c,
-          c.resources.limits[?"{{ $slot }}"].orValue("0") != "0" &&
+        variables.withSlot.filter(c,
           ![c.resources.limits, variables.spec.?resources.?limits.orValue({})].exists(limits,
             limits.exists(name, name.startsWith("hugepages-") && limits[name] != "0"))).map(c, string(c.name))
+    - name: withFewPages
+      expression: >-
+        variables.withSlot.filter(c, !(string(c.name) in variables.withoutPages) &&
+          ![c.resources.limits, variables.spec.?resources.?limits.orValue({})].exists(limits,
+            limits.exists(name, name.startsWith("hugepages-") &&
+              !quantity(string(limits[name])).isLessThan(quantity("64Mi"))))).map(c, string(c.name))
+    {{- /* The runtime applies no profile to a privileged container. */}}
+    - name: withoutVsock
+      expression: >-
+        variables.withSlot.filter(c, !c.?securityContext.?privileged.orValue(false) &&
+          c.?securityContext.?seccompProfile.?type.orValue(
+            variables.spec.?securityContext.?seccompProfile.?type.orValue("")) == "RuntimeDefault").map(c, string(c.name))
+    {{- if $advertisesCpus }}
+    - name: withoutCpus
+      expression: >-
+        variables.withSlot.filter(c,
+          c.resources.limits[?"{{ $cpus }}"].orValue("0") == "0" && !has(c.resources.claims)).map(c, string(c.name))
+    {{- end }}
     {{- /* A claim may bring the slot, and a policy cannot look claims up. */}}
     - name: withoutSlot
       expression: >-
@@ -71,6 +94,17 @@ spec:
     - expression: size(variables.withoutPages) == 0
       messageExpression: >-
         "container " + variables.withoutPages[0] + " has an enclave slot but no huge pages, so nitro-cli fails with E35: add hugepages-1Gi or hugepages-2Mi to its limits"
+    - expression: size(variables.withFewPages) == 0
+      messageExpression: >-
+        "container " + variables.withFewPages[0] + " has too few huge pages: an enclave needs 64Mi, and four times its image"
+    - expression: size(variables.withoutVsock) == 0
+      messageExpression: >-
+        "container " + variables.withoutVsock[0] + " has the seccomp profile RuntimeDefault, which blocks the vsock that nitro-cli needs: set seccompProfile: {type: Localhost, localhostProfile: hardpoint/nitro-enclaves.json}"
+    {{- if $advertisesCpus }}
+    - expression: size(variables.withoutCpus) == 0
+      messageExpression: >-
+        "container " + variables.withoutCpus[0] + " has an enclave slot but no enclave CPUs, so other pods may be promised the cores that it takes: add {{ $cpus }}: 2, or as many as its enclave has"
+    {{- end }}
     - expression: size(variables.withoutSlot) == 0
       messageExpression: >-
         "container " + variables.withoutSlot[0] + " has enclave CPUs but no slot, which is what brings /dev/nitro_enclaves: add {{ $slot }}: 1 to its limits"

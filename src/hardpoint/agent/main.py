@@ -22,6 +22,7 @@ from hardpoint.agent.reloading import Reloader
 from hardpoint.agent.report import Report, Reporter, survey
 from hardpoint.agent.systemd import notify_when_scanned
 from hardpoint.config import Config, Source
+from hardpoint.controllers.seccomp import keep_profiles
 from hardpoint.controllers.stored import StateKeeper
 from hardpoint.kubelet.deviceplugin.admission import Admissions
 from hardpoint.kubelet.deviceplugin.manager import Manager
@@ -103,6 +104,7 @@ def _serving_parts(context: Context) -> Parts:
         "serving the device plugin API": manager.run,
         "writing links and CDI specs": partial(writer.run, context.watcher),
         "storing holders and cordons": keeper.run,
+        "keeping seccomp profiles": partial(keep_profiles, core.snapshot, options.kubelet_root),
         "attaching": attaching.run,
         "recovering": Recovery(context).run,
         "serving DRA": partial(serve_dra, context, writer, keeper),

@@ -5,6 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
+# The agent keeps providers' seccomp profiles in this directory of the kubelet's `seccomp` directory.
+SECCOMP_DIRECTORY = "hardpoint"
+# In `Pod.traits`, this is 1 for a kubelet that gives RuntimeDefault to containers that name no profile.
+SECCOMP_DEFAULT_TRAIT = "kubelet.seccompDefault"
+
 
 class ResourceName(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """A name that pods can ask for."""
@@ -16,6 +21,7 @@ class ResourceName(Struct, frozen=True, omit_defaults=True, rename="camel"):
     classes: dict[str, str] = {}
     memory_of: str = ""  # for a figure in NodeFacts.capacity: the resource whose memory it counts, in bytes
     pages_from: str = ""  # what reserves the huge pages that its pods need
+    seccomp_profile: str = ""  # the file name of the profile that its pods need in place of RuntimeDefault
 
 
 class Declaration(Struct, frozen=True, omit_defaults=True):
@@ -28,6 +34,8 @@ class Declaration(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if any("/" in name or not name.strip(".") for name in self.leftovers):
             raise ValueError("a leftover is one name in the state directory, not a path")
+        if any("/" in resource.seccomp_profile for resource in self.resources):
+            raise ValueError("a seccomp profile is one name in the agent's directory of them, not a path")
 
 
 class Pod(Struct, frozen=True):

@@ -54,6 +54,10 @@ class Provider(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown
         """What to know before Karpenter launches nodes with these. It heads `scan -o karpenter`."""
         return ""
 
+    def seccomp_profile(self, name: str) -> str:
+        """The JSON of a profile that the declaration names. The agent keeps it where its resource is."""
+        raise NotImplementedError(f"{type(self).__name__} has no seccomp_profile method")
+
     def dra_obstacle(self) -> str:
         """Why these settings work only on the device plugin API; empty if DRA works too."""
         return ""

@@ -17,6 +17,7 @@ from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Config, Options
 from hardpoint.controllers import stored
 from hardpoint.controllers.node.facts import PUBLISHED
+from hardpoint.controllers.seccomp import profile_directory
 from hardpoint.core.names import abridged
 from hardpoint.core.snapshot import Snapshot
 from hardpoint.kubelet.cdi import PLUGIN_SPEC_PREFIX, SIGNATURE
@@ -39,10 +40,16 @@ class Cleanup:
         self._names: set[str] = set()
         self._domains = {self._options.domain}
         self._leftovers: dict[str, str] = {}
+        self._profiles: set[Path] = set()
         for declaration in declarations(config.kinds).values():
             self._names.update(resource.name for resource in declaration.resources)
             self._domains.update(declaration.domains)
             self._leftovers |= declaration.leftovers
+            self._profiles |= {
+                profile_directory(self._options.kubelet_root) / resource.seccomp_profile
+                for resource in declaration.resources
+                if resource.seccomp_profile
+            }
 
     async def run(self) -> None:
         """If it is not safe, this raises HardpointError before any change. It can always be run again."""
@@ -50,6 +57,7 @@ class Cleanup:
         directory = PluginDirectory(options.plugin_directory, options.kubelet_root)
         directory.look()
         paths = _files_left_behind(options, directory, self._leftovers)
+        paths += [path for path in self._profiles if path.exists()]
         self._refuse_while_running(paths)
         snapshot = await look(self._config)
         resources, handed_back = _resources(snapshot, directory)
@@ -196,7 +204,13 @@ def _files_left_behind(options: Options, directory: PluginDirectory, declared: I
 def _own_directories(options: Options) -> list[Path]:
     """Each comes before the one that holds it."""
     state = Path(options.state_dir)
-    return [*state.glob(f"{LINKS}/*"), state / LINKS, state, DraPaths(options).home]
+    return [
+        *state.glob(f"{LINKS}/*"),
+        state / LINKS,
+        state,
+        DraPaths(options).home,
+        profile_directory(options.kubelet_root),
+    ]
 
 
 def _is_signed(spec: Path) -> bool:

@@ -48,6 +48,7 @@ from hardpoint.cli.doctor.findings import (
     ok,
     warning,
 )
+from hardpoint.cli.doctor.kubelet_config import with_seccomp_default
 from hardpoint.cli.doctor.node import STALE_REMEDY, agent_faults, why_stale
 from hardpoint.cli.doctor.runtime import check_access, check_cdi
 from hardpoint.cli.doctor.scheduling import explain_unscheduled
@@ -96,6 +97,7 @@ async def explain_pod(
         findings += explain_unscheduled(pod, claims, fleet, usage, neighbours)
         reports = {at: report for at, report in reports.items() if selects(pod["spec"], fleet.nodes[at])}
     summary = containers.summarise_for_providers(pod, claims, reports, usage)
+    summary = await with_seccomp_default(client, summary, fleet, usage)
     findings += diagnosis.check_pod(summary)
     findings += containers.ask_providers(summary, kinds)
     findings += across_nodes(

@@ -16,7 +16,7 @@ from hardpoint.api.model import Device, Finding, Grant, Held, Resource, Scan
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
 from hardpoint.providers.nitro import checks, driver
-from hardpoint.providers.nitro.checks import CPUS, SLOT_CLASS, SLOTS
+from hardpoint.providers.nitro.checks import CPUS, SECCOMP_PROFILE, SLOT_CLASS, SLOTS
 from hardpoint.providers.nitro.driver import DEVICE, MAX_ENCLAVES, POOL, VSOCK
 
 __all__ = ["CPUS", "DEVICE", "POOL", "SLOTS", "MaxEnclaves", "Nitro"]
@@ -38,7 +38,9 @@ Offer one as in docs/enclaves.md#karpenter, or use a node group."""
 class Nitro(Provider, frozen=True):
     declaration = Declaration(
         (
-            ResourceName(SLOTS, classes={SLOT_CLASS: ""}, pages_from=_ALLOCATOR),
+            ResourceName(
+                SLOTS, classes={SLOT_CLASS: ""}, pages_from=_ALLOCATOR, seccomp_profile=SECCOMP_PROFILE
+            ),
             ResourceName(
                 CPUS, setting="nitro.advertiseCpus: true", classes={"nitro-enclaves-cpus.dra.hardpoint": ""}
             ),
@@ -140,6 +142,11 @@ class Nitro(Provider, frozen=True):
     @classmethod
     def check_pod(cls, pod: Pod) -> Iterator[Finding]:
         return checks.check_pod(pod)
+
+    def seccomp_profile(self, name: str) -> str:
+        from hardpoint.providers.nitro.seccomp import profile  # Only Nitro nodes load it.
+
+        return profile()
 
     def karpenter_note(self, resources: Collection[str]) -> str:
         if SLOTS not in resources:

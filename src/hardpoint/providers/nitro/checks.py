@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hardpoint.api.declaration import Pod
+from hardpoint.api.declaration import SECCOMP_DEFAULT_TRAIT, SECCOMP_DIRECTORY, Pod
 from hardpoint.api.model import Finding
 from hardpoint.linux.host import Host
 from hardpoint.linux.pci import pci_functions
@@ -19,6 +19,7 @@ SLOTS = "aws.ec2.nitro/nitro_enclaves"
 CPUS = "aws.ec2.nitro/nitro_enclaves_cpus"
 SLOT_CLASS = "nitro-enclaves.dra.hardpoint"
 THREADS_TRAIT = "nitro.threadsPerCore"
+SECCOMP_PROFILE = "nitro-enclaves.json"
 
 _SUBJECT = "Nitro Enclaves"
 _PCI_VENDOR, _PCI_DEVICE = 0x1D0F, 0xE4C1
@@ -119,6 +120,7 @@ def check_pod(pod: Pod) -> Iterator[Finding]:
         asked = Counter(limits) + Counter(claimed)
         if SLOTS in asked:
             yield from _check_page_limits(subject, asked, pod)
+            yield from _check_seccomp(subject, container, pod)
         if CPUS in asked:
             yield from _check_whole_cores(subject, asked[CPUS], pod)
         if claimed is not None:  # Otherwise its claims may bring what its limits lack.
@@ -156,6 +158,29 @@ def _pod_level_pages(pod: Pod) -> dict[str, int]:
 
 def _page_sizes(resources: Iterable[str]) -> list[str]:
     return sorted({name for name in resources if name.startswith("hugepages-")})
+
+
+def _check_seccomp(subject: str, container: str, pod: Pod) -> Iterator[Finding]:
+    spec = pod.manifest["spec"]
+    containers = [*(spec.get("initContainers") or ()), *spec["containers"]]
+    context = next(
+        fields.get("securityContext") or {} for fields in containers if fields["name"] == container
+    )
+    if context.get("privileged"):  # The runtime applies no profile to it.
+        return
+    own_profile = context.get("seccompProfile")
+    profile = own_profile or (spec.get("securityContext") or {}).get("seccompProfile")
+    strict_nodes = sorted(node for node, traits in pod.traits.items() if traits.get(SECCOMP_DEFAULT_TRAIT))
+    if profile and profile["type"] == "RuntimeDefault":
+        origin = ""
+    elif not profile and strict_nodes:
+        origin = f", by the kubelet's seccompDefault on {_first_and_count(strict_nodes)}"
+    else:
+        return
+    cause = f"has the seccomp profile RuntimeDefault{origin}, which blocks the vsock that nitro-cli needs"
+    line = f"seccompProfile: {{type: Localhost, localhostProfile: {SECCOMP_DIRECTORY}/{SECCOMP_PROFILE}}}"
+    owner = "the container's" if own_profile else "the pod's"
+    yield Finding("warning", subject, cause, f"In {owner} securityContext, set `{line}`.")
 
 
 def _check_whole_cores(subject: str, cpus: int, pod: Pod) -> Iterator[Finding]:

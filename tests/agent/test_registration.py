@@ -9,7 +9,7 @@ import pytest
 
 from hardpoint.testing import simulate
 from tests.old_plugin import OldPlugin
-from tests.support import eventually, http_get, metric, reported
+from tests.support import eventually, http_get, metric, reported, wait_for
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
 SLOTS = [f"nitro_enclaves_{number}" for number in range(4)]
@@ -44,6 +44,17 @@ async def test_it_may_start_before_the_kubelet_and_its_directory(kubelet, start_
     await kubelet.start()
     await kubelet.until_allocatable(NITRO, 4)
     await eventually(lambda: http_get(agent.port, "/readyz")[0] == 200)
+
+
+async def test_it_is_not_ready_while_the_kubelet_hangs(kubelet, start_agent):
+    agent = await start_agent()
+    await kubelet.until_allocatable(NITRO, 4)
+    await eventually(lambda: http_get(agent.port, "/readyz")[0] == 200)
+    # This wait blocks the event loop, and with it the embedded kubelet.
+    wait_for(lambda: "does not answer" in http_get(agent.port, "/readyz")[1], poll=0.5)
+    assert [http_get(agent.port, path)[0] for path in ("/readyz", "/healthz")] == [503, 200]
+    await eventually(lambda: http_get(agent.port, "/readyz")[0] == 200)
+    assert kubelet.registrations == [NITRO]
 
 
 async def test_systemd_hears_that_it_is_ready_while_no_kubelet_runs(kubelet, start_agent):

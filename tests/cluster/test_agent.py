@@ -50,6 +50,17 @@ def agent(lab, node):
         process.stop()
 
 
+def test_the_agent_is_not_ready_while_the_kubelet_hangs(lab, agent):
+    agent()
+    kubelet = (lab.state / "kubelet.pid").read_text().strip()
+    lab.run("kill", "-STOP", kubelet)
+    try:
+        lab.wait(lambda: "does not answer" in lab.http_get("/readyz"))
+    finally:
+        lab.run("kill", "-CONT", kubelet)
+    lab.wait(lambda: lab.http_get("/readyz") == "ok\n")
+
+
 @pytest.mark.core
 def test_the_node_runs_the_versions_that_the_docs_name(lab, request):
     info = lab.node()["status"]["nodeInfo"]

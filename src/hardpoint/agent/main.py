@@ -64,7 +64,9 @@ async def _serve(source: Source, config: Config, content: bytes) -> None:
 
     reloader = Reloader(context, source, config, content)
     pages = _pages(context, reloader)
-    with http.serving(config.options.listen, partial(_unready, context), pages, context.page_access):
+    with http.serving(
+        config.options.listen, partial(_readiness_problems, context), pages, context.page_access
+    ):
         await context.start(config)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(keep_running(*part)) for part in _parts(context, reloader).items()]
@@ -155,6 +157,10 @@ def _suggestions(context: Context) -> Struct:
     from hardpoint.suggest.finding import find
 
     return find(context.core.snapshot.value.offers, context.options)
+
+
+def _readiness_problems(context: Context) -> list[str]:
+    return _unready(context) or context.directory.kubelet_probe.problems()
 
 
 def _unready(context: Context) -> list[str]:

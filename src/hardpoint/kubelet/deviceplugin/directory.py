@@ -3,9 +3,12 @@
 import contextlib
 import fnmatch
 import itertools
+import math
 import os
 import socket
 import stat
+import threading
+import time
 from collections.abc import Iterable
 
 from hardpoint._util.aio import Latest, Wakeup
@@ -19,6 +22,9 @@ KUBELET_SOCKET = "kubelet.sock"
 REGISTRY = "plugins_registry"  # under the kubelet's root: it finds the plugins there by itself
 SOCKET_PREFIX = "hardpoint-"
 POLL_SECONDS = 1.0
+
+_GREETING_SECONDS = 1  # how long one question waits for the kubelet
+_TRUSTED_SECONDS = 10  # how long its answer holds
 
 
 def connect_error(path: str) -> str:
@@ -35,6 +41,57 @@ def connect_error(path: str) -> str:
 
 def answers(path: str) -> bool:
     return not connect_error(path)
+
+
+class KubeletProbe:
+    """Finds out whether the kubelet hangs, which leaves its streams open. It has no timer: it works when asked.
+
+    A gRPC server greets each new connection with its HTTP/2 settings, so no call is needed.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._answered_at = -math.inf
+        self._connection: socket.socket | None = (
+            None  # kept until it is greeted, so that a late answer counts
+        )
+        self._lock = threading.Lock()
+
+    def note_answer(self) -> None:
+        self._answered_at = time.monotonic()
+
+    def problems(self) -> list[str]:
+        """Blocks for a moment if the kubelet hangs. One that is not there at all does not hang."""
+        problem = f"the kubelet at {self._path} does not answer"
+        if not self._lock.acquire(timeout=_GREETING_SECONDS):
+            return [problem]
+        try:
+            is_trusted = time.monotonic() - self._answered_at < _TRUSTED_SECONDS
+            return [problem] if not is_trusted and self._hangs() else []
+        finally:
+            self._lock.release()
+
+    def _hangs(self) -> bool:
+        try:
+            if self._connection is None:
+                self._connection = socket.socket(socket.AF_UNIX)
+                self._connection.settimeout(_GREETING_SECONDS)
+                self._connection.connect(self._path)
+            if self._connection.recv(4096):
+                self.note_answer()
+        except TimeoutError:
+            return True
+        except OSError as error:
+            self._close()
+            # A kubelet that accepts no connection fills its backlog in the end.
+            return isinstance(error, BlockingIOError)
+        self._close()
+        return False
+
+    def _close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
 
 
 def _sockets_in(directory: str) -> dict[str, tuple[int, int]]:
@@ -58,6 +115,7 @@ class PluginDirectory:
         if kubelet_root:
             self._directories[f"{REGISTRY}/"] = os.path.abspath(f"{kubelet_root}/{REGISTRY}")
         self.kubelet_socket = f"{self.path}/{KUBELET_SOCKET}"
+        self.kubelet_probe = KubeletProbe(self.kubelet_socket)
         self.sockets: Latest[dict[str, tuple[int, int]]] = Latest({})
         # This tells our sockets from another agent's, so that neither can unlink the other's.
         self._token = os.urandom(3).hex()

@@ -124,6 +124,7 @@ class Registration:
             case Phase.REGISTERING:
                 await self._begin_attempt()
             case Phase.SERVING:
+                self._directory.kubelet_probe.note_answer()
                 metrics.count_registration(self._name)
                 self._error_log = ErrorLog(log, self._name)
                 log.info("%s: registered with the kubelet", self._name)

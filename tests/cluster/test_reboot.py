@@ -1,12 +1,20 @@
 """What a reboot does to pods that hold devices. A late API server decides the systemd unit's race."""
 
 import json
+import sys
 
 from tests.cluster.charts import render
 from tests.cluster.lab import IMAGE, pod
 from tests.cluster.sticks import TTY, Sticks, path, usb
 
 GATES = "DRAExtendedResource=true"
+# How doctor finds that out. Doctor itself needs agents in pods.
+HAS_FEATURE = """
+import asyncio
+from hardpoint.cli.doctor.reboots import has_extended_resources
+from hardpoint.clients.kube import Client
+print(asyncio.run(has_extended_resources(Client.connect(None))))
+"""
 
 
 def outcomes(lab, restarts):
@@ -33,6 +41,7 @@ def test_a_plain_limit_survives_a_reboot_only_through_extended_resources(lab):
     sticks.start_agent()
     lab.run_pods(pod("dra", {"devic.es/stick": 1}), pod("plugin", {"devic.es/zero": 1}))
     uid = lab.get("pod", "dra")["metadata"]["uid"]
+    assert lab.run(sys.executable, "-c", HAS_FEATURE).stdout == "True\n"
 
     sticks.agent.kill()
     lab.power("off")

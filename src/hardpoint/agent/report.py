@@ -64,6 +64,7 @@ class Served(_Fields, frozen=True):
     shared: bool = False  # several claims may hold one device
     container_owns: bool = False  # `owner: container`
     other_owner: list[str] = []  # IDs that were granted while `owner` had the other value
+    for_multus: bool = False  # Multus may look its devices up, through the device plugin API
     left_to: str = ""  # the socket of a replaced plugin that serves it
 
     @property
@@ -212,6 +213,7 @@ def _served(snapshot: Snapshot, offer: Offer, directory: PluginDirectory) -> Ser
         shared=any(device.capacities for device in resource.devices),
         container_owns=offer.container_owns,
         other_owner=[allocation.id for allocation in holders if allocation.owned != offer.container_owns],
+        for_multus=resource.for_multus,
         left_to=directory.replaced_plugin(resource) or "",
     )
 

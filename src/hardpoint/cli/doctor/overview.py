@@ -31,6 +31,7 @@ from hardpoint.cli.doctor.node import (
     not_allocatable,
 )
 from hardpoint.cli.doctor.policy import check_policy
+from hardpoint.cli.doctor.reboots import check_reboots
 from hardpoint.cli.doctor.workloads import check_workloads
 from hardpoint.cli.scope import Scope, report_here
 from hardpoint.clients.credentials import NoClusterError
@@ -99,6 +100,7 @@ async def _check_cluster(scope: Scope) -> list[Finding]:
         if EPC in offered(usage):
             findings.append(await check_webhook(client, client.namespace))
         findings += await check_policy(client, fleet)
+        findings += await check_reboots(client, fleet, usage)
         findings += await check_workloads(client, fleet, scope.namespace)
     return findings + access_gaps(fleet.gaps)
 

@@ -154,9 +154,10 @@ async def test_a_text_log_has_one_line_to_a_record(host, start_agent):
 
 async def test_a_list_over_4_mib_is_refused_alone(host, kubelet, start_agent):
     simulate(host.root, "nitro")
-    host.plug("/dev/a")
+    host.plug("/dev/a0")
+    host.plug("/dev/a1")
     agent = await start_agent(
-        "--scan-timeout", "60", config=things("{count: 80000, paths: [{path: /dev/a}]}")
+        "--scan-timeout", "60", config=things("{count: 40000, paths: [{path: /dev/a*}]}")
     )
     await eventually(lambda: warns(agent.port, "4 MiB"))
     await kubelet.until_allocatable(NITRO, 4)

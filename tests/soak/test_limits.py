@@ -54,8 +54,8 @@ CONFIGS = YAML | {
     "size": (None, "limit of 1 MiB"),
     "values": (lambda: f"a: [{'a,' * 490_000}]", "limit of 50,000 values"),
     "entries": (lambda: devices(257), "limit of 256 entries"),
-    "count": (lambda: devices(1, 10**12), "<= 100000"),
-    "all counts": (lambda: devices(256, 50_000), "limit of 200,000"),
+    "count": (lambda: devices(1, 10**12), "<= 50000"),
+    "all counts": (lambda: devices(4, 50_000), "limit of 50,000,"),
     "path depth": (lambda: devices(1, path="/a" * 65), "limit of 64 directories"),
     "glob length": (lambda: devices(1, path="/" + "*a" * 400_000), "limit of 1,024 characters"),
 }
@@ -99,7 +99,7 @@ async def test_a_running_agent_keeps_its_config_when_the_new_one_is_past_a_limit
 
 @pytest.mark.parametrize(
     ("path", "count", "words"),
-    [("/dev/a*", 50_001, "4 MiB, or 100,000 devices"), ("/loops" + "/*" * 30, 1, "limit of 100,000 paths")],
+    [("/dev/a*", 50_000, "4 MiB, or 100,000 devices"), ("/loops" + "/*" * 30, 1, "limit of 100,000 paths")],
     ids=["devices", "glob"],
 )
 async def test_a_resource_past_a_limit_is_refused_alone(host, kubelet, start_agent, path, count, words):

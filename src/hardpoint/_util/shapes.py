@@ -19,6 +19,10 @@ def shape(pattern: str = "", *, quoted: bool = False) -> Meta:
 IN_SECONDS = Meta(extra={"unit": "seconds"})
 IN_BYTES = Meta(extra={"unit": "bytes"})
 
+# A node lists a shared device once for each pod that may have it. This many fit in the chart's 128Mi.
+MAX_COPIES = 50_000
+Copies = Annotated[int, Meta(ge=0, le=MAX_COPIES, extra={"copies": True})]
+
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 Domain = Annotated[str, shape(rf"{_LABEL}(\.{_LABEL})*")]

@@ -7,16 +7,27 @@ own. An entry of `devices` is a word, a short form or the long form.
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from hardpoint._util.shapes import MAX_COPIES
 from hardpoint.api.provider import Provider
-from hardpoint.config.binding import Entry, UnknownKey, bind, blaming, field_keys, unknown_key
+from hardpoint.config.binding import (
+    Entry,
+    UnknownKey,
+    annotated,
+    bind,
+    blaming,
+    field_keys,
+    members,
+    unknown_key,
+)
 from hardpoint.config.options import Options
 
 DEVICES, PCI = "devices", "pci"
 LONG = "groups"  # an entry that has this key is in the long form, whatever else it has
 MAX_ENTRIES = 256  # of a list: each has a socket and a scan of its own
-MAX_COPIES = 200_000  # all their counts together
+DRA_WEIGHT = 5  # a device in a ResourceSlice takes this many times the memory of one in a plugin's list
 
 
 def short_forms(kind: type[Provider]) -> Mapping[str, Any]:
@@ -32,6 +43,7 @@ class Sections:
         self._options = options
         self._environ = environ
         self._warnings = warnings
+        self._copies = 0
 
     def add(
         self, section: str, kinds: Mapping[str, type[Provider]], written: Entry, flags: Entry | None
@@ -49,21 +61,17 @@ class Sections:
         entries = written.keys() | variables.keys() | (flags.keys() if flags else {})
         needs_settings = any(field.required for field in field_keys(kind).values())
         if entries or not needs_settings:
-            self.providers[section] = self._with_api(bind(kind, written, entries, self._warnings), written)
+            self.providers[section] = self._complete(bind(kind, written, entries, self._warnings), written)
 
     def _add_devices(self, kind: type[Provider], section: Entry) -> None:
-        copies = 0
         for item in _items(section, remedy="use globs, or a config per node pool"):
             entries = self._with_domain(item, _device_keys(kind, item))
             provider = self._bind_device(kind, item, entries)
-            copies += sum(group.count for group in provider.groups)
-            if copies > MAX_COPIES:
-                raise item.error(f"the counts add up to more than the limit of {MAX_COPIES:,}; lower them")
             key = f"{DEVICES}/{provider.domain}/{provider.name}"
             if key in self.providers:
                 name = entries.get("name", item)
                 raise name.error("this name is used twice; rename one, or put all its groups under one entry")
-            self.providers[key] = self._with_api(provider, item)
+            self.providers[key] = self._complete(provider, item)
 
     def _add_pci(self, kinds: Mapping[str, type[Provider]], section: Entry) -> None:
         """A function goes to the first provider that chooses it, so each entry is told of those before it."""
@@ -71,7 +79,7 @@ class Sections:
         for item in _items(section, remedy="use a config per node pool"):
             kind = kinds[PCI]
             entries = self._with_domain(item, item.keys())
-            provider: Any = self._with_api(bind(kind, item, entries, self._warnings), item)
+            provider: Any = self._complete(bind(kind, item, entries, self._warnings), item)
             key = f"{PCI}/{provider.resource}"
             if key in self.providers:
                 raise entries["name"].error("this name is used twice; put all its selectors under one entry")
@@ -80,6 +88,17 @@ class Sections:
 
     def _with_domain(self, item: Entry, entries: dict[str, Entry]) -> dict[str, Entry]:
         return {"domain": item._replace(value=self._options.domain)} | entries
+
+    def _complete(self, provider: Provider, section: Entry) -> Provider:
+        provider = self._with_api(provider, section)
+        if provider.enabled:
+            self._copies += _copies_in(provider) * (DRA_WEIGHT if provider.api == "dra" else 1)
+        if self._copies > MAX_COPIES:
+            raise section.error(
+                f"the counts add up to more than the limit of {MAX_COPIES:,}, in which one through DRA "
+                f"counts {DRA_WEIGHT} times; lower them to the number of pods that a node can run"
+            )
+        return provider
 
     def _with_api(self, provider: Provider, section: Entry) -> Provider:
         api = provider.api or self._options.api
@@ -118,6 +137,19 @@ class Sections:
         if short_forms(kind) and LONG not in entries and known == entries:
             self._warnings.append(f"{item.where}: offers nothing; add {' or '.join(short_forms(kind))}")
         return provider
+
+
+def _copies_in(settings: Struct) -> int:
+    """The sum of its settings of the type Copies, at any depth, apart from defaults."""
+    total = 0
+    for field in field_keys(type(settings)).values():
+        value = getattr(settings, field.name)
+        if isinstance(value, tuple):
+            total += sum(_copies_in(item) for item in value if isinstance(item, Struct))
+        elif isinstance(value, int) and value != field.default:
+            _, facts = annotated(members(field.type)[0])
+            total += value if facts.get("copies") else 0
+    return total
 
 
 def _items(section: Entry, remedy: str) -> list[Entry]:

@@ -44,7 +44,7 @@ def answers(path: str) -> bool:
 
 
 class KubeletProbe:
-    """Finds out whether the kubelet hangs, which leaves its streams open. It has no timer: it works when asked.
+    """Finds out whether the kubelet hangs, which leaves its streams open. It works only when asked.
 
     A gRPC server greets each new connection with its HTTP/2 settings, so no call is needed.
     """

@@ -6,16 +6,16 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
-from hardpoint._util.shapes import Domain, shape
+from hardpoint._util.shapes import Copies, Domain, shape
 from hardpoint.api.model import EMPTY
 from hardpoint.api.provider import Provider
 from hardpoint.providers.files.paths import PathSpec
 from hardpoint.providers.files.usb import UsbSpec
 
-MAX_COUNT = 100_000
+MAX_COUNT = 100_000  # of one entry's devices, which a glob multiplies
 _VARIABLE = r"[A-Za-z_][-A-Za-z0-9_.]*"
 
-Count = Annotated[int, Meta(ge=0, le=MAX_COUNT, description="How many containers may share each device")]
+Count = Annotated[Copies, Meta(description="How many containers may share each device")]
 
 
 class Group(Struct, frozen=True):

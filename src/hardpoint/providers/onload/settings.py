@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from hardpoint._util.shapes import shape
+from hardpoint._util.shapes import Copies, shape
 from hardpoint.api.model import Device, check_resource_name
 from hardpoint.ports.network import Network
 from hardpoint.ports.offers import variable_suffix
@@ -48,7 +48,7 @@ class OnloadSettings(PortProvider, frozen=True):
     network: Network | None = None
     address_annotation: bool = True
     # Shared mode only:
-    max_pods: Annotated[int, Meta(ge=0, le=100_000)] = 100
+    max_pods: Copies = 100
     need_nic: bool = True
     set_preload: bool = True
     mount_onload: bool = False

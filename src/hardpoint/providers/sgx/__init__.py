@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from hardpoint._util.shapes import IN_BYTES
+from hardpoint._util.shapes import IN_BYTES, MAX_COPIES, Copies
 from hardpoint.api.declaration import Declaration, Pod, ResourceName
 from hardpoint.api.model import (
     Device,
@@ -32,7 +32,6 @@ DOMAIN = "sgx.intel.com"
 EPC = f"{DOMAIN}/epc"
 LABELS = {"intel.feature.node.kubernetes.io/sgx": "true", f"{DOMAIN}/capable": "true"}
 
-_MAX_LIMIT = 100_000
 _EFIVARS = Filesystem(
     "intel.cdi.k8s.io/sgx=efivarfs",
     "efivarfs",
@@ -48,8 +47,6 @@ _HAS_EPC = '"epc" in device.capacity["dra.hardpoint"]'
 _DCAP = "sgx.dcapInfraResources: true"
 _AESMD_SOCKET = "/var/run/aesmd/aesm.socket"
 _AESMD_TRAIT = "sgx.aesmd"
-
-Limit = Annotated[int, Meta(ge=0, le=_MAX_LIMIT)]
 
 
 class Sgx(Provider, frozen=True):
@@ -68,8 +65,8 @@ class Sgx(Provider, frozen=True):
         )
     )
 
-    enclave_limit: Limit = 110
-    provision_limit: Limit = 110
+    enclave_limit: Copies = 110
+    provision_limit: Copies = 110
     legacy_paths: bool = False
     dcap_infra_resources: bool = False
     epc_bytes: Annotated[int, Meta(ge=1, le=2**63 - 1), IN_BYTES] | None = None
@@ -90,8 +87,8 @@ class Sgx(Provider, frozen=True):
             return {}
         # This call comes last because macOS, where doctor also runs, lacks it.
         limit = pods_per_core * len(os.sched_getaffinity(0))
-        if limit > _MAX_LIMIT:
-            warnings.append(f"PODS_PER_CORE={text} is ignored: it makes more than {_MAX_LIMIT:,} devices")
+        if limit > MAX_COPIES:
+            warnings.append(f"PODS_PER_CORE={text} is ignored: it makes more than {MAX_COPIES:,} devices")
             return {}
         return {"enclaveLimit": limit, "provisionLimit": limit}
 

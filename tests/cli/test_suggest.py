@@ -17,6 +17,7 @@ from hardpoint.suggest.finding import find
 from hardpoint.testing import plug, unplug
 from tests.doctor.cluster import Cluster
 from tests.support import hardpoint, load, scan
+from tests.usb import plug_two_radios
 
 USB = "/sys/bus/usb/devices"
 
@@ -142,6 +143,40 @@ def test_what_the_node_needs_is_left_out(host):
     text = suggested(host)
     assert served(host, text) == {"ttys1": {("/dev/ttyS1",)}}
     assert text.count("is a disk") == text.count("is a console") == text.count("is a keyboard") == 2
+
+
+def test_each_interface_of_a_stick_gets_an_entry_that_recovers(host):
+    plug_two_radios(host)
+    text = suggested(host)
+    assert served(host, text) == {
+        "usb-10c4-8a2a-if0": {("/dev/ttyUSB0",)},
+        "usb-10c4-8a2a-if1": {("/dev/ttyUSB1",)},
+    }
+    assert [entry["recovery"] for entry in yaml.safe_load(text)["devices"]] == ["restart"] * 2
+    rest = suggested(host, "devices: [{name: a, usb: '10c4:8a2a', interface: 0}]")
+    assert list(served(host, rest).values()) == [{("/dev/ttyUSB1",)}]
+
+
+@pytest.mark.parametrize(("descriptor", "kind"), [(b"\x05\x84\x09\x04", "bus"), (b"\x06\xd0\xf1", "hidraw")])
+def test_a_ups_is_opened_through_libusb(host, descriptor, kind):
+    interface = describe(host, plug(host, "051d:0002", kinds=["hidraw"]), "03:00:00")
+    (next(interface.glob("0003:*")) / "report_descriptor").write_bytes(descriptor)
+    assert yaml.safe_load(suggested(host))["devices"][0]["kind"] == kind
+
+
+def test_accelerators_are_suggested_or_named(host):
+    for name in ("apex_0", "apex_1", "accel/accel0", "kfd", "dri/renderD128", "nvidia0"):
+        host.plug(f"/dev/{name}")
+    host.directory("/sys/bus/pci/drivers/amdgpu")
+    host.link("/sys/class/drm/renderD128/device/driver", "/sys/bus/pci/drivers/amdgpu")
+    host.write("/sys/bus/pci/devices/0000:3b:00.0/class", "0x120000")
+    text = suggested(host, "devices: [render]")
+    assert served(host, text) == {
+        "npu": {("/dev/accel/accel0",)},
+        "coral": {("/dev/apex_0",), ("/dev/apex_1",)},
+        "rocm": {("/dev/dri/renderD128", "/dev/kfd")},
+    }
+    assert "NVIDIA" in text and "0000:3b:00.0 is an accelerator with no driver" in text
 
 
 def test_a_name_that_is_taken_is_not_suggested_again(host):

@@ -86,7 +86,7 @@ async def ask_node(client: "Client", node: str, namespace: str) -> Suggestions:
 def as_config(found: Suggestions, domain_is_default: bool) -> str:
     """Values are quoted as JSON, and a comment is one printable line, so a device's strings stay text."""
     if not found.entries:
-        lines = ["# Nothing was found that is not served already.", "devices: []"]
+        lines = ["# No more entries can be suggested. `path` serves any other file in /dev.", "devices: []"]
     else:
         lines = ["# Keep the entries that you want."]
         if not domain_is_default:

@@ -186,8 +186,9 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         return unique([*earlier, *self.present_hardware])
 
     def reached_through(self, promise: Promise, file: DeviceFile) -> Iterator[Hardware]:
-        if file.plug and any(piece.kind == "usb" for piece in self.hardware):
-            yield file.plug  # It was granted the USB device, and not only a file of it.
+        granted = next((piece for piece in self.hardware if piece.kind == "usb"), None)
+        if file.plug and granted:  # It was granted the USB device or an interface, and not only a file.
+            yield replace(granted, name=file.plug.name)
         if promise.counts:
             yield promise.as_piece(file)
             yield from file.behind

@@ -51,7 +51,7 @@ class UsbDevice:
     def _string(self, name: str) -> str:
         return _read_once(self._root, f"{_DEVICES}/{self.port}/{name}", self.node, self._plugged_at)
 
-    def nodes(self, host: Host, kind: NodeKind) -> list[str]:
+    def nodes(self, host: Host, kind: NodeKind, interface: int | None = None) -> list[str]:
         """Its device files, in interface order, and none of a device behind it if it is a hub."""
         directory, pattern = _KINDS[kind]
         in_dev = set(host.listdir(directory))
@@ -69,7 +69,8 @@ class UsbDevice:
 
         home = host.resolve(f"{_DEVICES}/{self.port}")
         for name in host.listdir(home) if home else []:
-            if ":" in name:
+            # An interface's directory is named PORT:CONFIGURATION.INTERFACE.
+            if ":" in name and (interface is None or name.endswith(f".{interface}")):
                 descend(f"{home}/{name}")
         return [f"{directory}/{name}" for name in found if name in in_dev]
 

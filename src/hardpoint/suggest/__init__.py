@@ -1,5 +1,7 @@
 """`hardpoint suggest`: `devices` entries for the hardware that a node has and does not serve."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from hardpoint.api.model import Api
@@ -7,8 +9,8 @@ from hardpoint.api.model import Api
 
 class Suggestion(Struct, frozen=True):
     name: str
-    what: str  # for people. It holds the device's own strings
-    keys: dict[str, str] = {}  # of the short form; none for a preset
+    what: str  # This is for people, and holds the device's own strings.
+    keys: dict[str, Any] = {}  # The entry's other keys. A preset has none.
 
 
 class Suggestions(Struct, frozen=True):
@@ -16,5 +18,5 @@ class Suggestions(Struct, frozen=True):
 
     domain: str
     entries: list[Suggestion] = []
-    left_out: list[str] = []  # each device that looks likely, with the reason
-    api: Api = "device-plugin"  # which a new entry would be served through
+    left_out: list[str] = []  # Each device that looks likely, with the reason.
+    api: Api = "device-plugin"  # A new entry would be served through this.

@@ -1,6 +1,7 @@
-"""Looks for hardware that no resource has. Blocks on the host."""
+"""Looks for hardware that no resource has. This blocks on the host."""
 
 import itertools
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 
@@ -14,81 +15,139 @@ from hardpoint.linux.host import Host
 from hardpoint.linux.usb import usb_devices
 from hardpoint.providers.files import DeviceFiles
 from hardpoint.providers.files.presets import PRESETS
-from hardpoint.suggest import Suggestion, Suggestions
+from hardpoint.suggest import Suggestion, Suggestions, accelerators
 from hardpoint.suggest.usb import Stick
 
 _UARTS = "/sys/class/tty/tty[A-Za-z]*"
+_LONGEST_NAME = 40
 
 
 def find(offers: Mapping[str, Offer], options: Options) -> Suggestions:
-    domain, host = options.domain, Host(options.host_root)
-    served = {name for offer in offers.values() for name in offer.by_hardware}
+    search = _Search(offers, options)
+    search.add_presets()
+    search.add_accelerators()
+    search.add_uarts()
+    search.add_sticks()
+    taken = {name.removeprefix(f"{options.domain}/") for name in offers}
+    return Suggestions(
+        options.domain, list(_named_apart(search.entries, taken)), search.left_out, options.api
+    )
 
-    def is_served(*paths: str) -> bool:
-        return not served.isdisjoint(map(str, hardware_at(paths, host)))
 
-    # The first has the line behind a console such as uart8250, the second is all that old kernels have.
-    listed = f"{host.read('/proc/consoles') or ''} {host.read('/sys/class/tty/console/active') or ''}"
-    consoles = {f"/dev/{word}" for word in listed.split()}
-    plugged = usb_devices(host)
-    sticks = [Stick(each, plugged, host) for each in plugged]
-    on_usb = {path for each in sticks for path in each.files}
+class _Search:
+    def __init__(self, offers: Mapping[str, Offer], options: Options) -> None:
+        self.entries: list[Suggestion] = []
+        self.left_out: list[str] = []
+        self._domain = options.domain
+        self._host = Host(options.host_root)
+        self._served = {name for offer in offers.values() for name in offer.by_hardware}
+        self._consoles = _consoles(self._host)
+        plugged = usb_devices(self._host)
+        self._sticks = [Stick(device, plugged, self._host) for device in plugged]
+        self._usb_files = {path for stick in self._sticks for path in stick.files}
 
-    entries, left_out = list[Suggestion](), list[str]()
-    for preset, devices in _presets(domain, host):
-        # A USB device gets an entry of its own, which follows it through a replug.
-        free = [files for files in devices if not is_served(files[0]) and files[0] not in on_usb]
-        if free == devices:
-            entries.append(Suggestion(preset, ", ".join(files[0] for files in free)))
-            continue
-        for path, *companions in free:
-            if companions:
-                left_out.append(
-                    f"{path} has several files; the preset `{preset}` serves it, with all its like"
-                )
+    def _is_served(self, *paths: str) -> bool:
+        return not self._served.isdisjoint(map(str, hardware_at(paths, self._host)))
+
+    def _needs_an_entry(self, path: str) -> bool:
+        """A USB device gets an entry of its own, which follows it through a replug."""
+        return path not in self._usb_files and not self._is_served(path)
+
+    def _add_file(self, path: str, what: str) -> None:
+        self.entries.append(Suggestion(posixpath.basename(path), what, {"path": path}))
+
+    def add_presets(self) -> None:
+        for preset, devices in _preset_devices(self._domain, self._host):
+            unserved = [files for files in devices if self._needs_an_entry(files[0])]
+            if unserved == devices:
+                self.entries.append(Suggestion(preset, ", ".join(files[0] for files in devices)))
+                continue
+            for path, *companions in unserved:
+                if companions:
+                    reason = f"has several files; the preset `{preset}` serves it, with all its like"
+                    self.left_out.append(f"{path} {reason}")
+                else:
+                    self._add_file(path, path)
+
+    def add_accelerators(self) -> None:
+        known_files = self._host.glob("/dev/dri/renderD*")
+        for name, pattern, title in accelerators.KNOWN:
+            files = [path for path in self._host.glob(pattern) if self._host.is_device(path)]
+            known_files += files
+            unserved = list(filter(self._needs_an_entry, files))
+            if files and unserved == files:
+                self.entries.append(Suggestion(name, f"{', '.join(files)}, {title}", {"path": pattern}))
+                continue
+            for path in unserved:
+                self._add_file(path, f"{path}, {title}")
+        self._add_rocm()
+        self.left_out += accelerators.unknown(self._host, known_files)
+
+    def _add_rocm(self) -> None:
+        if not self._host.is_device(accelerators.ROCM) or self._is_served(accelerators.ROCM):
+            return
+        nodes = accelerators.amd_render_nodes(self._host)
+        groups = [{"paths": [{"path": node}, {"path": accelerators.ROCM}]} for node in nodes]
+        if groups:
+            what = f"{', '.join(nodes)} with {accelerators.ROCM}, an AMD GPU for ROCm"
+            self.entries.append(Suggestion("rocm", what, {"groups": groups}))
+
+    def add_uarts(self) -> None:
+        for path in _uarts(self._host):
+            if path in self._consoles:
+                self.left_out.append(f"{path} is a console")
+            elif self._needs_an_entry(path):
+                self._add_file(path, f"{path}, a serial port")
+
+    def add_sticks(self) -> None:
+        for stick in self._sticks:
+            if stick.is_hub:
+                continue
+            unserved = [entry for entry, files in stick.suggestions() if not self._is_served(*files)]
+            objection = stick.objection(self._consoles)
+            if unserved and objection:
+                self.left_out.append(f"{stick.title} {objection}")
             else:
-                entries.append(Suggestion(path.rpartition("/")[2], path, {"path": path}))
-    for path in _uarts(host):
-        if path in consoles:
-            left_out.append(f"{path} is a console")
-        elif path not in on_usb and not is_served(path):
-            entries.append(Suggestion(path.removeprefix("/dev/"), f"{path}, a serial port", {"path": path}))
-    for stick in sticks:
-        if stick.is_hub or is_served(*stick.files):
-            continue
-        if why := stick.objection(consoles):
-            left_out.append(f"{stick.title} {why}")
-        else:
-            entries.append(stick.suggestion())
-    taken = {name.removeprefix(f"{domain}/") for name in offers}
-    return Suggestions(domain, list(_named_apart(entries, taken)), left_out, options.api)
+                self.entries += unserved
 
 
-def _presets(domain: str, host: Host) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
-    """Those that would give a device here, with each device's files, the main one first."""
+def _consoles(host: Host) -> set[str]:
+    # The first has the line behind a console such as uart8250. The second is all that old kernels have.
+    listings = [host.read(path) or "" for path in ("/proc/consoles", "/sys/class/tty/console/active")]
+    return {f"/dev/{word}" for listing in listings for word in listing.split()}
+
+
+def _preset_devices(domain: str, host: Host) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
+    """The presets that would give a device here, with each device's files, the main one first."""
     for name, groups in PRESETS.items():
-        once = tuple(replace(group, count=1) for group in groups)
-        (resource,) = DeviceFiles(name=name, domain=domain, groups=once).scan(host, Held()).resources
-        files = sorted(each.grant.host_paths for each in resource.devices if each.healthy)
-        if files and name != "serial":
+        if name == "serial":
+            continue  # All of its devices are on USB.
+        unshared = tuple(replace(group, count=1) for group in groups)
+        (resource,) = DeviceFiles(name=name, domain=domain, groups=unshared).scan(host, Held()).resources
+        files = sorted(device.grant.host_paths for device in resource.devices if device.healthy)
+        if files:
             yield name, files
 
 
 def _uarts(host: Host) -> Iterator[str]:
-    """The serial core lists ports that are not there too, with the type 0."""
-    for at in host.glob(_UARTS):
-        if host.read_int(f"{at}/type") and host.is_device(path := f"/dev/{at.rpartition('/')[2]}"):
+    """The serial core also lists ports that are not there, with the type 0."""
+    for directory in host.glob(_UARTS):
+        path = f"/dev/{posixpath.basename(directory)}"
+        if host.read_int(f"{directory}/type") and host.is_device(path):
             yield path
 
 
 def _named_apart(entries: list[Suggestion], taken: set[str]) -> Iterator[Suggestion]:
     for entry in entries:
-        plain = re.sub(r"[^a-z0-9]+", "-", entry.name.lower())[:40].strip("-")
-        names = itertools.chain([plain], (f"{plain}-{number}" for number in itertools.count(2)))
-        taken.add(name := next(each for each in names if each not in taken))
-        keys = entry.keys or ({} if name == entry.name else {"preset": entry.name})
+        stem = re.sub(r"[^a-z0-9]+", "-", entry.name.lower())[:_LONGEST_NAME].strip("-")
+        candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        name = next(candidate for candidate in candidates if candidate not in taken)
+        taken.add(name)
+        keys = dict(entry.keys)
+        if not keys and name != entry.name:
+            keys["preset"] = entry.name
         if "usb" in keys and "kind" not in keys:
             # The host's name for a tty changes with the order of plugging. In a directory of its own,
             # a product's name cannot take the place of a file such as /dev/null.
-            keys = keys | {"mountPath": f"/dev/serial/{name}"}
+            keys["mountPath"] = f"/dev/serial/{name}"
         yield Suggestion(name, entry.what, keys)

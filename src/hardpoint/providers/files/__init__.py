@@ -29,6 +29,7 @@ _CONTROL_FILES = {
     "/dev/nvidiactl",
     "/dev/snd/timer",
     "/dev/snd/seq",
+    "/dev/v4l-subdev*",
 }
 
 
@@ -109,7 +110,10 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
                 matched = False
                 for chosen in group.find(host) if isinstance(group, Cards) else zipped(group.paths, host):
                     matched = True
-                    yield path_unit(chosen, look, companions, uses_cdi, self.exclusive), holders
+                    unit = path_unit(chosen, look, companions, uses_cdi, self.exclusive)
+                    if isinstance(group, Cards):
+                        unit = unit._replace(identity=group.identity(chosen))
+                    yield unit, holders
                 if not matched:
                     missing.append(f"nothing matches {unmatched(group.paths, host)}")
             else:

@@ -22,7 +22,9 @@ Preset = Literal[
     "sev",
 ]
 
-_EVERY_POD = 110  # the kubelet's default limit of pods, for files whose every open is independent
+_EVERY_POD = 110  # This is the kubelet's default limit of pods, for files whose every open is independent.
+# A CSI camera's sensor is a sub-device. A TV card has the other two.
+_V4L_EXTRAS = ("/dev/v4l-subdev*", "/dev/vbi[0-9]*", "/dev/radio[0-9]*")
 
 
 def _paths(*patterns: str) -> tuple[PathSpec, ...]:
@@ -46,7 +48,9 @@ PRESETS: Mapping[Preset, tuple[Group, ...]] = {
             sysfs={
                 "/dev/video[0-9]*": "/sys/class/video4linux",
                 "/dev/media[0-9]*": "/sys/bus/media/devices",
+                **dict.fromkeys(_V4L_EXTRAS, "/sys/class/video4linux"),
             },
+            extras=_paths(*_V4L_EXTRAS),
         ),
     ),
     # ALSA's mixing needs the timer. Not seq, which reaches every card's MIDI ports.
@@ -55,6 +59,7 @@ PRESETS: Mapping[Preset, tuple[Group, ...]] = {
             _paths("/dev/snd/controlC*", "/dev/snd/pcmC*", "/dev/snd/hwC*", "/dev/snd/midiC*"),
             card=r"C(\d+)",
             common=_paths("/dev/snd/timer"),
+            extras=_paths("/dev/snd/umpC*", "/dev/snd/comprC*"),  # These are MIDI 2.0 and compressed audio.
         ),
     ),
     # Not ttyS* or ttyAMA*: they exist with nothing attached, and one is often the console.

@@ -10,7 +10,7 @@ from hardpoint._util.shapes import Name, PathOrEmpty, shape
 from hardpoint.providers.files.groups import Count, Group, Settings
 from hardpoint.providers.files.paths import Glob, PathSpec, PathType, Permissions
 from hardpoint.providers.files.presets import PRESETS, Preset
-from hardpoint.providers.files.usb import HEX, Kind, NodeSpec, Port, UsbSpec
+from hardpoint.providers.files.usb import HEX, Interface, Kind, NodeSpec, Port, UsbSpec
 
 _IDS = rf"{HEX}:{HEX}(:[\s\S]+)?"
 
@@ -56,6 +56,7 @@ class UsbForm(Settings, frozen=True, kw_only=True):
     usb: Ids | tuple[Ids, ...]
     kind: Kind = "tty"
     port: Port = ""
+    interface: Interface | None = None
     count: Count = 1
     mount_path: PathOrEmpty = ""
 
@@ -68,5 +69,5 @@ class UsbForm(Settings, frozen=True, kw_only=True):
                     "such as 10c4:ea60, and :SERIAL if you want one stick"
                 )
             vendor, product, *serial = text.split(":", 2)
-            specs.append(UsbSpec(vendor, product, "".join(serial), nodes, self.port))
+            specs.append(UsbSpec(vendor, product, "".join(serial), nodes, self.port, self.interface))
         return self.name, (Group(usb=tuple(specs), count=self.count),)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from hardpoint._util.shapes import PathOrEmpty, shape
@@ -24,6 +24,7 @@ _FIRMWARE = [
 
 Hex = Annotated[str, shape(HEX, quoted=True)]
 Port = Annotated[str, shape(_PORT)]
+Interface = Annotated[int, Meta(ge=0, le=255, description="Only the files of this USB interface")]
 Kind = Literal["tty", "hidraw", "video", "input", "bus"]
 
 
@@ -46,8 +47,11 @@ class UsbSpec(Struct, frozen=True):
     serial: Annotated[str, shape(quoted=True)] = ""
     nodes: tuple[NodeSpec, ...] = ()
     port: Port = ""
+    interface: Interface | None = None
 
     def __post_init__(self) -> None:
+        if self.interface is not None and (self.bus or not self.nodes):
+            raise ValueError("interface: a bus node reaches the whole device; choose a kind such as tty")
         for key, text in (("vendor", self.vendor), ("product", self.product)):
             if not re.fullmatch(HEX, text):
                 raise ValueError(f"{key} {text!r} will not do; write up to four hex digits, as lsusb shows")
@@ -96,11 +100,13 @@ def usb_units(specs: Sequence[UsbSpec], look: Look, holders: Holders, missing: l
             bundled += matches
             continue
         sticks = {device: _stick(spec, device, look.host) for device in matches}
+        interface = "" if spec.interface is None else f":interface:{spec.interface}"
         if spec.port or (spec.bus and len(bus_models) > 1):
             models = bus_models if spec.bus else spec.every_id
-            yield from (_known_by_port(unit, device, models, look) for device, unit in sticks.items())
+            prefix = f"usb{interface}"
+            yield from (_known_by_port(prefix, unit, stick, models, look) for stick, unit in sticks.items())
         else:
-            yield from _known_by_serial(f"usb:{spec.ids}", sticks, holders)
+            yield from _known_by_serial(f"usb:{spec.ids}{interface}", sticks, holders)
     one_stage_is_there = any(spec.bus and spec not in absent for spec in specs)
     missing += (f"no USB device {spec}" for spec in absent if not (spec.bus and one_stage_is_there))
     yield from _bundles(bundled, look, holders)
@@ -140,14 +146,14 @@ def _bundle(
     return Unit("".join(paths), grant, attributes, problem, hardware=hardware)
 
 
-def _known_by_port(unit: Unit, device: UsbDevice, models: Collection[str], look: Look) -> Unit:
+def _known_by_port(prefix: str, unit: Unit, device: UsbDevice, models: Collection[str], look: Look) -> Unit:
     """Its holder is promised whatever device of these models is in the port."""
     files = {}
     for path in unit.grant.host_paths:
         file = look.finder.identify(path)
         if file and file.hardware:
             files[path] = replace(file, hardware=replace(file.hardware, models=tuple(sorted(models))))
-    return unit._replace(identity=f"usb:port:{device.port}", files=files)
+    return unit._replace(identity=f"{prefix}:port:{device.port}", files=files)
 
 
 def _known_by_serial(prefix: str, sticks: Mapping[UsbDevice, Unit], holders: Holders) -> Iterator[Unit]:
@@ -184,17 +190,21 @@ def _stick(spec: UsbSpec, device: UsbDevice, host: Host) -> Unit:
     nodes: list[DeviceNode] = []
     problem = ""
     for wanted in spec.nodes:
-        paths = [device.node] if wanted.kind == "bus" else device.nodes(host, wanted.kind)
+        paths = [device.node] if wanted.kind == "bus" else device.nodes(host, wanted.kind, spec.interface)
         if not paths:
+            where = "" if spec.interface is None else f" on interface {spec.interface}"
             problem = (
-                f"USB device {spec.ids} at {device.port} has no {wanted.kind} node: "
+                f"USB device {spec.ids} at {device.port} has no {wanted.kind} node{where}: "
                 "load its driver, or choose another kind"
             )
         elif not host.exists(paths[0]):
             problem = f"{paths[0]} does not exist"
         nodes += (_placed(path, index, wanted.mount_path) for index, path in enumerate(paths))
     grant = Grant(tuple(nodes))
-    hardware = [plug_of(device), *(replace(piece, shareable=False) for piece in hardware_of(grant, host))]
+    plug = plug_of(device)
+    if spec.interface is not None:  # The stick's other interfaces may go to other pods.
+        plug = replace(plug, shareable=True, companion=True)
+    hardware = [plug, *(replace(piece, shareable=False) for piece in hardware_of(grant, host))]
     if spec.bus:
         granted = set(map(str, hardware))
         hardware += [piece for piece in behind(device, host) if str(piece) not in granted]

@@ -126,8 +126,8 @@ def test_the_roles_look_and_cordon(lab, release, holder):
 
 
 def test_the_policies_hold_in_the_new_namespace(lab, release, holder):
-    def evict(namespace, name, **options):
-        metadata = {"namespace": namespace, "name": name}
+    def evict(namespace, name, label="hardpoint/eviction", **options):
+        metadata = {"namespace": namespace, "name": name, "labels": {label: "recovery"}}
         body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options}
         path = f"/api/v1/namespaces/{namespace}/pods/{name}/eviction?dryRun=All"
         return release.as_agent("create", "--raw", path, "-f", "-", stdin=json.dumps(body)).stderr
@@ -137,6 +137,8 @@ def test_the_policies_hold_in_the_new_namespace(lab, release, holder):
     assert evict("home", holder) == ""
     assert "grace period" in evict("home", holder, gracePeriodSeconds=0)
     assert "that a controller replaces" in evict("default", "bare")
+    assert "must label" in evict("default", "far", label="other")
+    assert "cannot delete" in release.as_agent("delete", "pod", "bare", "--dry-run=server").stderr
     assert "only pods of the node" in evict("default", "far")
     forged = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": "a"}, "involvedObject": {"name": "a"}}
     refusal = release.as_agent("create", "--dry-run=server", "-f", "-", stdin=json.dumps(forged)).stderr

@@ -285,7 +285,7 @@ def test_names_that_differ_only_in_case_punctuation_or_domain_get_classes_of_the
     assert len(classes) == len(entries) and "DeviceClass/net-tun.devic.es" in classes
 
 
-@pytest.mark.parametrize(("recovery", "verbs"), [("restart", ["get"]), ("Replace", ["get", "delete"])])
+@pytest.mark.parametrize(("recovery", "verbs"), [("restart", ["get"]), ("Replace", ["get", "create"])])
 def test_only_a_pool_that_asks_for_recovery_gets_the_runtime_and_pods(recovery, verbs):
     objects = render(
         f"pools: {{home: {{nodeSelector: {{a: b}}, config: {{sgx: {{recovery: {recovery}}}}}}}}}"
@@ -293,11 +293,11 @@ def test_only_a_pool_that_asks_for_recovery_gets_the_runtime_and_pods(recovery, 
 
     def privileges(workload):
         rules = objects[f"ClusterRole/{pod_spec(objects[workload])['serviceAccountName']}"]["rules"]
-        on_pods = [verb for rule in rules if "pods" in rule["resources"] for verb in rule["verbs"]]
+        on_pods = [verb for rule in rules if "pods" in rule["resources"][0] for verb in rule["verbs"]]
         return "/run/containerd" in host_mounts(objects[workload]), on_pods
 
     assert (privileges(AGENT), privileges(f"{AGENT}-home")) == ((False, []), (True, verbs))
-    assert ("ValidatingAdmissionPolicy/hardpoint-agent-pods" in objects) == ("delete" in verbs)
+    assert ("ValidatingAdmissionPolicy/hardpoint-agent-pods" in objects) == ("create" in verbs)
 
 
 def test_a_pool_may_announce_addresses_once_its_config_has_a_network():

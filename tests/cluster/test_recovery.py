@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cluster.charts import Release
-from tests.cluster.lab import NODE, pod
+from tests.cluster.lab import pod
 from tests.cluster.sticks import TTY, Sticks, asking, path, usb
 
 APIS = ("device-plugin", "dra")
@@ -174,14 +174,3 @@ def test_the_charts_agent_recovers_and_may_delete_only_its_nodes_controlled_pods
     replug(7)
     lab.wait(lambda: restarts(lab, name) == {"app": 2})
     assert reads(lab, name, "/dev/widget") == FULL
-
-    def delete(name, *flags):
-        return release.as_agent("delete", "pod", name, "--dry-run=server", "--wait=false", *flags).stderr
-
-    lab.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}})
-    lab.apply(replica_set("there", pod("", nodeName="other")), pod("bare", nodeName=NODE))
-    (elsewhere,) = lab.wait(lambda: replicas(lab, "there"))
-    assert delete(name) == ""
-    assert "only pods of the node that it runs on" in delete(elsewhere)
-    assert "only pods that a controller replaces" in delete("bare")
-    assert "may not change a pod's grace period" in delete(name, "--force", "--grace-period=0")

@@ -25,10 +25,10 @@ rules:
   {{- /* Later Kubernetes releases ask for this as well. */}}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/driver], resourceNames: [dra.hardpoint], verbs: ["associated-node:patch"]}
   {{- end }}
-  {{- if has "restart" $rights }}
+  {{- if or (has "restart" $rights) (has "replace" $rights) }}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
-  {{- else if has "replace" $rights }}
-  - {apiGroups: [""], resources: [pods], verbs: [get, delete]}
+  {{- end }}
+  {{- if has "replace" $rights }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
 ---

@@ -1,12 +1,12 @@
 {{- /*
 RBAC cannot say "only its own node", so these do. The API server knows the node from the pod's token.
-Takes (list $ NAME RULE). One for evictions gets each pod of the namespace as its `params`, because an
-Eviction says nothing of its pod but the name.
+Takes (list $ NAME RULE). An Eviction says nothing of its pod but the name, so the policy `pods` gets each pod
+of the namespace as its `params`. That is costly, and so is done only for the evictions that have our label.
 */}}
 {{- define "hardpoint.policy" }}
 {{- $root := first . }}
 {{- $name := printf "hardpoint-agent-%s" (index . 1) }}
-{{- $needsPods := eq (index . 1) "evictions" }}
+{{- $needsPods := eq (index . 1) "pods" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -30,7 +30,11 @@ spec:
     # The defaults, written out so that the stored object equals this one.
     matchPolicy: Equivalent
     namespaceSelector: {}
+    {{- if $needsPods }}
+    objectSelector: {matchExpressions: [{key: hardpoint/eviction, operator: Exists}]}
+    {{- else }}
     objectSelector: {}
+    {{- end }}
     resourceRules:
       - {{ last . }}
   matchConditions:
@@ -114,20 +118,16 @@ spec:
       reason: Forbidden
 
 {{- if include "hardpoint.accounts" . | contains "\"replace\"" }}
-{{- include "hardpoint.policy" (list . "pods" `{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE], scope: "*"}`) }}
+{{- $evictions := `{apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE], scope: "*"}` }}
+{{- include "hardpoint.policy" (list . "evictions" $evictions) }}
   validations:
-    - expression: variables.node != "" && oldObject.spec.?nodeName.orValue("") == variables.node
-      message: an agent may delete only pods of the node that it runs on
+    - expression: object.metadata.?labels[?"hardpoint/eviction"].hasValue()
+      message: an agent must label its evictions, so that they are checked
       reason: Forbidden
-    - expression: oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false) && owner.kind != "Node")
-      message: an agent may delete only pods that a controller replaces
-      reason: Forbidden
-    - expression: |-
-        !has(request.options.gracePeriodSeconds) ||
-        request.options.gracePeriodSeconds == oldObject.spec.terminationGracePeriodSeconds
+    - expression: '!dyn(object).?deleteOptions.?gracePeriodSeconds.hasValue()'
       message: an agent may not change a pod's grace period
       reason: Forbidden
-{{- include "hardpoint.policy" (list . "evictions" `{apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE], scope: "*"}`) }}
+{{- include "hardpoint.policy" (list . "pods" $evictions) }}
     - name: other
       expression: params.metadata.name != request.name
   validations:
@@ -138,9 +138,6 @@ spec:
         variables.other ||
         params.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false) && owner.kind != "Node")
       message: an agent may evict only pods that a controller replaces
-      reason: Forbidden
-    - expression: '!dyn(object).?deleteOptions.?gracePeriodSeconds.hasValue()'
-      message: an agent may not change a pod's grace period
       reason: Forbidden
 {{- end }}
 

@@ -16,6 +16,9 @@ from hardpoint.loop import CoreLoop
 
 log = logging.getLogger(__name__)
 
+# The chart's admission policy wants this, so that its costly check need not look at anyone else's evictions.
+_EVICTION_LABELS = {"hardpoint/eviction": "recovery"}
+
 # A container gets this many restarts at once, and then one in each such period.
 RESTARTS, SECONDS_PER_RESTART = 3, 600
 RETRY_SECONDS = 10
@@ -151,7 +154,7 @@ class Executor:
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
-            "metadata": {"namespace": holder.namespace, "name": holder.pod},
+            "metadata": {"namespace": holder.namespace, "name": holder.pod, "labels": _EVICTION_LABELS},
             "deleteOptions": {"preconditions": {"uid": holder.pod_uid}},
         }
         try:

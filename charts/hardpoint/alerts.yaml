@@ -13,6 +13,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} of {{ $labels.resource }} on {{ $labels.node }} are unhealthy. Run kubectl hardpoint status --trouble."
+      - alert: HardpointHardwareMissing
+        expr: hardpoint_devices_missing > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of {{ $labels.resource }} on {{ $labels.node }} are missing. Run kubectl hardpoint doctor --node {{ $labels.node }}."
       - alert: HardpointPodDeviceFault
         expr: hardpoint_held_device_fault == 1
         for: 5m

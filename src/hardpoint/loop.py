@@ -9,6 +9,7 @@ from typing import TypeVar
 from hardpoint._util.aio import Latest, Wakeup
 from hardpoint.config import Options
 from hardpoint.core.apply import apply
+from hardpoint.core.baselines import Expectations
 from hardpoint.core.derive import derive, next_deadline
 from hardpoint.core.events import DeadlinePassed, Event, Granted
 from hardpoint.core.grants import NotVacatedError
@@ -24,7 +25,11 @@ _AFTER_GRANT_SECONDS = 0.02
 
 
 def first_state(options: Options) -> State:
-    return State(links=f"{os.path.abspath(options.state_dir)}/{LINKS}", nri_socket=options.nri_socket)
+    return State(
+        links=f"{os.path.abspath(options.state_dir)}/{LINKS}",
+        nri_socket=options.nri_socket,
+        expectations=Expectations(options.expected, may_be_foreign=bool(options.startup_taint)),
+    )
 
 
 class CoreLoop:

@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 
+from hardpoint.testing import plug
 from tests.cluster.charts import CHART, render, template
 from tests.cluster.test_chart_rendering import AGENT, EVERYTHING, host_mounts, kinds, pod_spec
+from tests.support import hardpoint
 
 WEBHOOK = "Deployment/hardpoint-webhook"
 RUNTIME = "/run/containerd"
@@ -108,6 +110,24 @@ def test_only_a_change_that_needs_a_restart_replaces_the_agents():
     changed = [{"devices": [{"preset": "kvm", "API": "DRA"}]}, {"api": "dra"}, {"nitro": {"api": "dra"}}]
     changed += [{"api": "dra", "nitro": {"api": "device-plugin"}}, {"scanTimeout": 9}]
     assert len({str(plain), *(str(pods(config)) for config in changed)}) == 1 + len(changed)
+
+
+def test_check_and_helm_agree_on_what_suggest_prints(host, tmp_path):
+    plug(host, "0403:6001", serial="0012")
+    host.plug("/dev/fuse")
+    for output, is_values in (("text", False), ("values", True)):
+        printed = hardpoint("suggest", "--host-root", host.root, "-o", output).stdout
+        (tmp_path / "values.yaml").write_text(printed)
+        checked = hardpoint("check", "--strict", tmp_path / "values.yaml")
+        assert (checked.returncode == 0, template(printed).returncode == 0) == (is_values, is_values)
+
+
+def test_expect_with_and_without_a_startup_taint():
+    config = {"config": {"expect": "devic.es/serial=2"}}
+    assert "HARDPOINT_EXPECT" not in str(render(config | {"agent": {"startupTaint": {"key": "a"}}}))
+    assert "expect=devic.es/serial=2" in str(render(config)[AGENT])
+    both = {"agent": {"startupTaint": {"key": "a", "expect": ["a.b/c"]}}}
+    assert "keep one" in template(config | both).stderr
 
 
 def test_no_refusal_quotes_a_regular_expression():

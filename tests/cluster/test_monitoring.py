@@ -3,7 +3,6 @@
 The kubelet is the embedded one. The scrape config is the PodMonitor's, written out as its operator would.
 """
 
-import asyncio
 import json
 import math
 import re
@@ -25,13 +24,23 @@ def chart():
     return render("monitoring: {podMonitor: true, alerts: true, dashboard: true}")
 
 
+def issue_certificate(directory, days):
+    request = f"openssl req -x509 -newkey rsa:2048 -nodes -days {days} -subj /CN=webhook -keyout k -out c"
+    subprocess.run(request.split(), cwd=directory, capture_output=True, check=True)
+    (directory / "k").rename(directory / "tls.key")
+    (directory / "c").rename(directory / "tls.crt")
+
+
+def hurried(groups):
+    """The chart's rules, with seconds in place of their minutes."""
+    text = re.sub(r'"for": "\d+m"', '"for": "2s"', json.dumps(groups))
+    return json.loads(text.replace("[15m]", "[15s]"))
+
+
 @pytest.fixture
 def webhook_port(chart, tmp_path):
     """Of a webhook whose certificate ends tomorrow."""
-    request = (
-        "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=webhook -keyout tls.key -out tls.crt"
-    )
-    subprocess.run(request.split(), cwd=tmp_path, capture_output=True, check=True)
+    issue_certificate(tmp_path, days=1)
     port = free_port()
     ports = "--listen", f"127.0.0.1:{free_port()}", "--metrics-listen", f"127.0.0.1:{port}"
     command = [*HARDPOINT, "webhook", "--cert-dir", tmp_path, *ports]
@@ -65,7 +74,7 @@ def filled(expression, node=".*"):
     return expression
 
 
-async def test_each_alert_is_raised_by_its_fault_and_each_panel_shows_it(
+async def test_each_alert_fires_with_its_fault_and_ends_with_it_and_each_panel_shows_it(
     chart, host, kubelet, start_agent, webhook_port, tmp_path
 ):
     host.plug("/dev/ttyUSB0")
@@ -77,11 +86,10 @@ async def test_each_alert_is_raised_by_its_fault_and_each_panel_shows_it(
     panels = {each["title"]: [target["expr"] for target in each["targets"]] for each in dashboard["panels"]}
     scraping = scrape_config(chart, {"agent": agent.port, "webhook": webhook_port})
 
-    with prometheus.running(tmp_path, scraping, groups) as server:
+    with prometheus.running(tmp_path, scraping, hurried(groups)) as server:
 
         def alerts():
-            """Pending ones too: the rules are the chart's own, and wait minutes before they fire."""
-            found = server.ask("alerts")["alerts"]
+            found = [alert for alert in server.ask("alerts")["alerts"] if alert["state"] == "firing"]
             return {each["labels"]["alertname"]: each["annotations"]["summary"] for each in found}
 
         def values(title, node=".*"):
@@ -95,6 +103,13 @@ async def test_each_alert_is_raised_by_its_fault_and_each_panel_shows_it(
             await eventually(lambda: alerts().keys() == expected.keys(), 90)
             assert {name: text for name, text in alerts().items() if expected[name] not in text} == {}
 
+        async def ended(*names):
+            for name in names:
+                del expected[name]
+                seen_to_end.add(name)
+            await raised()
+
+        seen_to_end = set()
         await eventually(lambda: server.query("hardpoint_allocation_errors_total"), 90)
         await raised()
         counters = list(panels)[:5]
@@ -104,6 +119,7 @@ async def test_each_alert_is_raised_by_its_fault_and_each_panel_shows_it(
         host.remove(held)
         await raised(
             HardpointDeviceUnhealthy=f"1 of {SERIAL} on n1",
+            HardpointHardwareMissing=f"1 of {SERIAL} on n1 are missing",
             HardpointPodDeviceFault=f"The {SERIAL} of default/zigbee on n1 is lost",
         )
         with pytest.raises(AdmissionError):
@@ -125,12 +141,25 @@ async def test_each_alert_is_raised_by_its_fault_and_each_panel_shows_it(
             series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"])).groups()
             assert server.ask(f"label/{label}/values", **{"match[]": series}) == [value]
 
-        await kubelet.stop()
-        await eventually(lambda: "n1 is not listening" in alerts().get("HardpointNotRegistered", ""))
-        assert values("Resources not registered") == [1]
-        await asyncio.gather(agent.stop(), kubelet.start())
-        await eventually(lambda: "agent on n1" in alerts().get("HardpointDown", ""))
-        assert values("Not answering") == [1]
+        await ended("HardpointAllocationsRefused")
+        kubelet.delete("zigbee")
+        host.plug(held)
+        (tmp_path / "config.yaml").write_text(CONFIG)
+        issue_certificate(tmp_path, days=30)
+        await ended(*expected)
 
-    tried = {*expected, "HardpointNotRegistered", "HardpointDown"}
-    assert {rule["alert"] for group in groups for rule in group["rules"]} == tried
+        await kubelet.stop()
+        await raised(HardpointNotRegistered="n1 is not listening")
+        assert values("Resources not registered") == [1]
+        await kubelet.start()
+        await ended("HardpointNotRegistered")
+
+        await agent.stop()
+        await raised(HardpointDown="agent on n1")
+        assert values("Not answering") == [1]
+        host.remove(held)
+        await start_agent("--listen", f"127.0.0.1:{agent.port}", config=CONFIG)
+        expected["HardpointHardwareMissing"] = f"1 of {SERIAL} on n1 are missing"
+        await ended("HardpointDown")
+
+    assert {rule["alert"] for group in groups for rule in group["rules"]} == seen_to_end

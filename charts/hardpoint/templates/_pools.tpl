@@ -140,7 +140,7 @@ They go in an annotation of the pod, so that a change replaces the agents and ca
 {{- define "hardpoint.startSettings" -}}
 {{- $config := include "hardpoint.foldedConfig" . | fromJson }}
 {{- $settings := list }}
-{{- range $key, $value := pick $config "rescaninterval" "scantimeout" "kubeconfig" "nodename" }}
+{{- range $key, $value := pick $config "rescaninterval" "scantimeout" "kubeconfig" "nodename" "expect" }}
   {{- $settings = append $settings (printf "%s=%v" $key $value) }}
 {{- end }}
 {{- $api := $config.api | default "deviceplugin" }}
@@ -180,7 +180,7 @@ They go in an annotation of the pod, so that a change replaces the agents and ca
 {{- $values := dict
   "hostroot" "host.root" "kubeletroot" "host.kubeletRoot" "plugindirectory" "host.pluginDirectory"
   "statedir" "host.stateDir" "cdidir" "host.cdiDir" "crisocket" "host.criSocket" "cnibindir" "host.cniBinDir" "listen" "agent.hostNetworkPort"
-  "nrisocket" "host.nriSocket" "observe" "agent.observe" "startuptaint" "agent.startupTaint.key" "expect" "agent.startupTaint.expect" }}
+  "nrisocket" "host.nriSocket" "observe" "agent.observe" "startuptaint" "agent.startupTaint.key" }}
 {{- range $key, $value := $values }}
   {{- if hasKey $config $key }}
     {{- fail (printf "pool %s: the pod has to match config.%s, so set the value %s in its place" $pool.name $key $value) }}
@@ -217,8 +217,10 @@ They go in an annotation of the pod, so that a change replaces the agents and ca
 {{- if and $pool.observe $pool.cleanup }}
   {{- fail (printf "pool %s: observe writes nothing and cleanup removes things; set only one" $pool.name) }}
 {{- end }}
-{{- if ne (empty $pool.startupTaint.key) (empty $pool.startupTaint.expect) }}
-  {{- fail (printf "pool %s: startupTaint needs both key and expect" $pool.name) }}
+{{- if and $config.expect $pool.startupTaint.expect }}
+  {{- fail (printf "pool %s: config.expect and startupTaint.expect say the same thing; keep one" $pool.name) }}
+{{- else if and (ne (empty $pool.startupTaint.key) (empty $pool.startupTaint.expect)) (not $config.expect) }}
+  {{- fail (printf "pool %s: startupTaint needs both key and expect; for no taint, set config.expect" $pool.name) }}
 {{- end }}
 {{- if and $pool.needs.dra (not (include "hardpoint.hasDra" $root)) }}
   {{- fail (printf "pool %s: api: dra needs dra.enabled and Kubernetes 1.34 or later (this is %s)" $pool.name $root.Capabilities.KubeVersion.Version) }}

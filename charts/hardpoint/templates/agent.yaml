@@ -104,7 +104,7 @@ spec:
             {{- $_ := set $env "HARDPOINT_OBSERVE" "true" }}
             {{- else if .startupTaint.key }}
             {{- $_ := set $env "HARDPOINT_STARTUP_TAINT" .startupTaint.key }}
-            {{- $_ = set $env "HARDPOINT_EXPECT" (join "," .startupTaint.expect) }}
+            {{- with .startupTaint.expect }}{{ $_ = set $env "HARDPOINT_EXPECT" (join "," .) }}{{ end }}
             {{- end }}
             {{- include "hardpoint.env" (merge $env (.env | default dict)) | trim | nindent 12 }}
           ports:

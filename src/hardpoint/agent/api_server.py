@@ -12,6 +12,7 @@ from hardpoint._util.errors import ConfigError
 from hardpoint.agent.context import Context
 from hardpoint.api.model import NodeFacts
 from hardpoint.config import Options
+from hardpoint.controllers.missing import follow_forgetting
 from hardpoint.linux.addresses import ip_addresses
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ async def _run_controllers(context: Context, client: "Client") -> None:
             tasks.create_task(mirror.watch())
             tasks.create_task(NodeReconciler(mirror, options, core.snapshot, connection.sliced).run())
             tasks.create_task(follow_cordons(mirror, core))
+            tasks.create_task(follow_forgetting(mirror, core))
             tasks.create_task(counts.run())
             tasks.create_task(context.page_access.follow_node(mirror, options.listen))
             tasks.create_task(raise_events(Recorder(client, options.node_name), core.snapshot))

@@ -11,10 +11,11 @@ from hardpoint._util.state import StateError
 from hardpoint._util.watching import Watcher
 from hardpoint.agent.page_access import PageAccess
 from hardpoint.config import Config, Options
+from hardpoint.controllers.missing import BaselineStore
 from hardpoint.controllers.node.connection import Connection
 from hardpoint.controllers.stored import StoredState
 from hardpoint.core.allocations import CONFIRM_SECONDS, Phase
-from hardpoint.core.events import AddressesFound, NriChanged
+from hardpoint.core.events import AddressesFound, BaselinesRestored, NriChanged
 from hardpoint.core.snapshot import Snapshot
 from hardpoint.kubelet.deviceplugin.directory import PluginDirectory
 from hardpoint.kubelet.dra.store import ClaimStore
@@ -36,6 +37,7 @@ class Context:
         self.core = CoreLoop(options)
         self.sources = Sources(options, self.watcher, self.core)
         self.stored = StoredState(options.state_dir, boot_id())
+        self.baselines = BaselineStore(options.state_dir)
         self.claims = ClaimStore(options)
         self.directory = PluginDirectory(options.plugin_directory, options.kubelet_root)
         self.connection = Connection()
@@ -64,6 +66,10 @@ class Context:
         except StateError as error:
             log.warning("prepared claims are not known: %s", error)
         self.core.send(self.stored.load(claims.records if claims else {}))
+        try:
+            self.core.send(BaselinesRestored(self.baselines.load()))
+        except StateError as error:
+            log.warning("what this node has had is not remembered: %s", error)
         if claims:
             self.core.send(claims)
         try:

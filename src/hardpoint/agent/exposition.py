@@ -62,6 +62,11 @@ def _devices(snapshot: Snapshot) -> Iterator[Metric]:
             devices.add_metric([name, health], count)
     yield devices
 
+    missing = dict.fromkeys(snapshot.baselines, 0)
+    missing |= {name: shortfall.count for name, shortfall in snapshot.shortfalls.items()}
+    meaning = "How many fewer devices there are than this node has had, or than `expect` asks for."
+    yield _family(GaugeMetricFamily, "hardpoint_devices_missing", meaning, missing)
+
     labels = ["resource", "device", "api", "namespace", "pod", "container"]
     held = GaugeMetricFamily(
         "hardpoint_device_held", "1 for each device that a container holds.", labels=labels

@@ -107,6 +107,7 @@ def _serving_parts(context: Context) -> Parts:
         "writing links and CDI specs": partial(writer.run, context.watcher),
         "storing holders and cordons": keeper.run,
         "keeping seccomp profiles": partial(keep_profiles, core.snapshot, options.kubelet_root),
+        "storing baselines": partial(context.baselines.keep, core),
         "attaching": attaching.run,
         "recovering": Recovery(context).run,
         "serving DRA": partial(serve_dra, context, writer, keeper),
@@ -145,7 +146,7 @@ def _metrics(context: Context, reloader: Reloader) -> tuple[int, bytes]:
 def _report(context: Context, reloader: Reloader) -> Report:
     snapshot = context.core.snapshot.value
     report = survey(context.options, snapshot, reloader.providers, _unready(context), reloader.refusal)
-    return replace(report, recovery_obstacle=context.recovery_obstacle.value)
+    return replace(report, recovery_obstacle=context.recovery_obstacle.value, pending=reloader.pending)
 
 
 def _devices(context: Context) -> DeviceList:

@@ -30,6 +30,8 @@ class Reloader:
         # These are the providers in use. If they are not the file's, `refusal` says why.
         self.providers = config.providers
         self.refusal = ""
+        # These settings have changed in the file, and take effect only at a restart.
+        self.pending: list[str] = []
         self._context = context
         self._source = source
         self._lint = config.lint
@@ -107,9 +109,14 @@ class Reloader:
         for warning in config.warnings:
             log.warning("%s", warning)
         options_in_use = asdict(self._context.options)
+        pending = [
+            f"the api of {key}" for key in providers if providers[key].api != config.providers[key].api
+        ]
         for name, value in asdict(config.options).items():
             if name not in _LIVE_OPTIONS and value != options_in_use[name]:
                 log.warning("the new %s takes effect at the next restart", name.replace("_", "-"))
+                pending.append(name.replace("_", "-"))
+        self.pending = pending
 
     def _keeping_api(self, key: str, provider: Provider) -> Provider:
         """The provider on the API that it has had since the agent started."""

@@ -26,7 +26,7 @@ from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Options
 from hardpoint.core.allocations import Holder
 from hardpoint.core.names import name_of
-from hardpoint.core.snapshot import Fault, NodeWarning, Offer, Snapshot
+from hardpoint.core.snapshot import Fault, NodeWarning, Offer, Shortfall, Snapshot
 from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, connect_error
 from hardpoint.linux.devfs import device_files
 from hardpoint.linux.host import Host
@@ -65,6 +65,7 @@ class Served(_Fields, frozen=True):
     container_owns: bool = False  # `owner: container`
     other_owner: list[str] = []  # IDs that were granted while `owner` had the other value
     for_multus: bool = False  # Multus may look its devices up, through the device plugin API
+    recovery: str = "none"
     left_to: str = ""  # the socket of a replaced plugin that serves it
 
     @property
@@ -101,11 +102,13 @@ class Report(_Fields, frozen=True):
     capacity: dict[str, int] = {}
     labels: dict[str, str] = {}
     missing: dict[str, str] = {}
+    shortfalls: dict[str, Shortfall] = {}
     warnings: list[NodeWarning] = []
     findings: list[Finding] = []  # the providers' own
     traits: dict[str, int] = {}  # for their checks of a pod
     unready: list[str] = []
     config_refusal: str = ""  # why the agent runs on an earlier config than its file has
+    pending: list[str] = []  # the changed settings that wait for a restart
     observing: bool = False
     cleanup: str = ""  # how far it is, if it runs in the agent's place
     startup_taint: str = ""
@@ -155,6 +158,7 @@ def survey(
         capacity=dict(snapshot.node.capacity),
         labels=dict(snapshot.node.labels),
         missing=dict(snapshot.missing),
+        shortfalls=dict(snapshot.shortfalls),
         warnings=list(snapshot.warnings),
         findings=list(_checks(providers, snapshot, host)),
         traits=_traits(providers, snapshot, host),
@@ -214,6 +218,7 @@ def _served(snapshot: Snapshot, offer: Offer, directory: PluginDirectory) -> Ser
         container_owns=offer.container_owns,
         other_owner=[allocation.id for allocation in holders if allocation.owned != offer.container_owns],
         for_multus=resource.for_multus,
+        recovery=offer.provider.device_recovery,
         left_to=directory.replaced_plugin(resource) or "",
     )
 

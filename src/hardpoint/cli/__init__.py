@@ -16,6 +16,7 @@ COMMANDS = (
     "status",
     "cordon",
     "uncordon",
+    "forget",
     "check",
     "classes",
     "webhook",
@@ -30,7 +31,7 @@ COMMANDS = (
 
 
 def load_command(name: str) -> click.Command:
-    module, attribute = ("cordon", "uncordon") if name == "uncordon" else (name, "command")
+    module, attribute = ("cordon", name) if name in ("uncordon", "forget") else (name, "command")
     command: click.Command = getattr(importlib.import_module(f"hardpoint.cli.{module}"), attribute)
     return command
 

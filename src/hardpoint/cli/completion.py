@@ -106,6 +106,8 @@ async def _from_cluster(
             case "device":
                 node = given.get("node_flag") or given["node"]
                 cordoner = Cordoner(client, node.lower(), given.get("agent_port"), print, namespace)
+                if given["command"] == "forget":
+                    return await cordoner.shortfalls()
                 if given["command"] == "uncordon":
                     return await cordoner.cordoned_names()
                 return await cordoner.device_names()

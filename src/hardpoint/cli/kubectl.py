@@ -7,7 +7,7 @@ import click
 from hardpoint.cli import execute, load_command, options
 
 NAME = "kubectl hardpoint"
-COMMANDS = ("status", "doctor", "suggest", "cordon", "uncordon")
+COMMANDS = ("status", "doctor", "suggest", "cordon", "uncordon", "forget")
 _KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 # Of the agent's flags, the rest are for looking at the machine that the command runs on.
 _FOR_A_CLUSTER = {"kubeconfig": "[default: as for kubectl]"}

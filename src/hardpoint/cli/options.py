@@ -45,7 +45,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "scan-timeout": ("A longer scan makes its devices unhealthy. [default: 5]", {"metavar": "DURATION"}),
     "observe": ("Register and write nothing; report differences.", {"is_flag": True, "default": None}),
     "startup-taint": ("Remove this taint once --expect holds.", {"metavar": "KEY"}),
-    "expect": ("What must be allocatable first, comma-separated.", {"metavar": "RESOURCE[=AMOUNT],..."}),
+    "expect": ("What this node must have. Less is trouble.", {"metavar": "RESOURCE[=AMOUNT],..."}),
     "log-level": ("[default: info]", _choice(*LEVELS)),
     "log-format": ("[default: text]", _choice("text", "json")),
 }

@@ -54,12 +54,12 @@ class Options(Struct, frozen=True, rename="camel"):
             expected = self.expected
         if any("\0" in str(getattr(self, field)) for field in self.__struct_fields__):
             raise ValueError("a setting holds a NUL character; remove it")
-        if bool(self.startup_taint) != bool(expected):
-            raise ValueError("startupTaint and expect go together: the taint, and the resources to wait for")
+        if self.startup_taint and not expected:
+            raise ValueError("startupTaint needs expect, which names the resources to wait for")
 
     @property
     def expected(self) -> dict[str, int]:
-        """The least allocatable amount of each resource that the startup taint waits for."""
+        """The least amount of each resource that the node should have. The startup taint waits for it."""
         if not self.expect:
             return {}
         from hardpoint.linux.quantity import parse_quantity

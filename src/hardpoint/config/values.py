@@ -47,7 +47,6 @@ _OWNED = {
     "listen": "agent.hostNetworkPort",
     "observe": "agent.observe",
     "startuptaint": "agent.startupTaint.key",
-    "expect": "agent.startupTaint.expect",
 }
 _BOOLEANS = {
     spelling: value
@@ -133,10 +132,11 @@ def _startup_taint(pool: Mapping[str, Entry]) -> dict[str, str]:
     if not taint:
         return {}
     expected = taint["expect"].items() if "expect" in taint else []
-    return {
+    flags = {
         "startuptaint": taint["key"].value if "key" in taint else "",
         "expect": ",".join(str(item.value) for item in expected),
     }
+    return {name: value for name, value in flags.items() if value}
 
 
 def _children(entry: Entry | None) -> dict[str, Entry]:

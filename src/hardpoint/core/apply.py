@@ -1,14 +1,15 @@
 """The one writer of the state: `apply` gives the state that follows an event.
 
 An event first changes the part of the state that it is about. Then whatever follows from that is settled:
-allocations that nothing vouches for end, lost devices expire, and cordons find their devices.
+allocations that nothing vouches for end, lost devices expire, cordons find their devices, and baselines
+follow the scans.
 """
 
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hardpoint.core import events, holders
+from hardpoint.core import baselines, events, holders
 from hardpoint.core.allocations import Allocation, Fact, Phase
 from hardpoint.core.binding import with_scans
 from hardpoint.core.catalog import History
@@ -20,12 +21,18 @@ from hardpoint.core.state import State
 def apply(state: State, event: events.Event, now: float) -> State:
     if isinstance(event, events.Granted):
         return _with_grant(state, event)  # Nothing follows from a grant, so it costs only its own devices.
+    before = state
     state = _changed_by(state, event, now)
     state = _each_allocation(state, lambda allocation: holders.settled(state, allocation, now))
     state = _without_expired(state, now)
     if state.cordons.by_key or state.cordons.covered:
         held = state.held if state.catalog.ready and state.holders_known else None
         state = replace(state, cordons=state.cordons.with_coverage(state.catalog.offers, held))
+    baselines_may_change = state.catalog is not before.catalog or state.cordons is not before.cordons
+    if baselines_may_change or state.baselines is not before.baselines:
+        state = replace(
+            state, baselines=baselines.updated(state.baselines, state.catalog, state.cordons.reasons)
+        )
     return state
 
 
@@ -33,6 +40,10 @@ def _changed_by(state: State, event: events.Event, now: float) -> State:
     match event:
         case events.Restored(allocations, cordons):
             return replace(state, cordons=Cordons.restored(cordons)).with_allocations(allocations)
+        case events.BaselinesRestored(restored):
+            return replace(state, baselines=restored)
+        case events.Forgotten(resource):
+            return _without_baseline(state, resource)
         case events.Configured(providers):
             return _with_scans(replace(state, catalog=state.catalog.configured(providers)), now)
         case events.Scanned() | events.ScanFailed():
@@ -112,6 +123,17 @@ def _with_annotations(state: State, cordons: Cordons) -> State:
     uncovered = state.cordons.reasons.keys() - cordons.reasons.keys()
     histories = [history.hastened(uncovered) for history in state.catalog.histories.values() if uncovered]
     return replace(state, cordons=cordons, catalog=state.catalog.with_histories(histories))
+
+
+def _without_baseline(state: State, resource: str) -> State:
+    """It starts again from what is there now. Lost devices go too, as soon as no pod holds them."""
+    histories = [
+        history.hastened([(resource, id) for id in history.lost[resource]])
+        for history in state.catalog.histories.values()
+        if resource in history.lost
+    ]
+    kept = {name: baseline for name, baseline in state.baselines.items() if name != resource}
+    return replace(state, baselines=kept, catalog=state.catalog.with_histories(histories))
 
 
 def _with_kubelet(state: State, kubelet: str, seen_at: float) -> State:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from hardpoint.api.model import Held
 from hardpoint.core.allocations import Allocation
+from hardpoint.core.baselines import shortfalls
 from hardpoint.core.faults import faults, wrong_hardware
 from hardpoint.core.listings import build_listings, needs_pre_start
 from hardpoint.core.offers import Excuse, build_offers
@@ -28,6 +29,8 @@ def derive(state: State, now: float, previous: Snapshot) -> Snapshot:
         complete=catalog.complete,
         failed=catalog.failed,
         listings=_reusing(previous.listings, build_listings(state, offers, now)),
+        baselines=state.baselines,
+        shortfalls=shortfalls(state.baselines, state.expectations, catalog),
         allocations=state.all_allocations,
         held=Held(state.held, state.holders_known, state.attachments, state.lifelines),
         faults=frozenset(faults(state, offers)),

@@ -14,7 +14,7 @@ from hardpoint.core.allocations import Allocation, ContainerKey, Holder, PodName
 from hardpoint.core.claims import AttachOutcome, ClaimRecord
 from hardpoint.core.cordons import CordonRecord, Located
 from hardpoint.core.promises import FileReading
-from hardpoint.core.snapshot import NodeWarning
+from hardpoint.core.snapshot import Baseline, NodeWarning
 
 
 class Event(Struct, frozen=True):
@@ -30,6 +30,16 @@ class Restored(Event, frozen=True):
 
     allocations: Sequence[Allocation]
     cordons: Mapping[str, CordonRecord]
+
+
+class BaselinesRestored(Event, frozen=True):
+    baselines: Mapping[str, Baseline]
+
+
+class Forgotten(Event, frozen=True):
+    """The operator says that what is missing of this resource is gone for good."""
+
+    resource: str
 
 
 class Configured(Event, frozen=True):

@@ -170,6 +170,34 @@ class NodeWarning(Struct, frozen=True):
         return self.message
 
 
+class Baseline(Struct, frozen=True, omit_defaults=True):
+    """How many devices of one resource this node has had. It is stored."""
+
+    provider: str  # as in Config.providers
+    settings: str  # a digest of that provider's
+    count: int
+    excused: tuple[str, ...] = ()  # These IDs are cordoned or withdrawn, and are not in the count.
+
+
+class Shortfall(Struct, frozen=True):
+    """A resource that has fewer devices than it had, or than `expect` asks for."""
+
+    found: int
+    wanted: int
+    why: str
+    expected: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.wanted - self.found
+
+    def __str__(self) -> str:
+        if self.expected:
+            return f"{self.found} of the {self.wanted} expected are healthy: {self.why}"
+        verb = "is" if self.count == 1 else "are"
+        return f"{self.count} of the {self.wanted} that this node has had {verb} missing: {self.why}"
+
+
 class Snapshot(Struct, frozen=True, dict=True):
     offers: Mapping[str, Offer] = EMPTY  # by resource name
     node: NodeFacts = NodeFacts()
@@ -179,6 +207,8 @@ class Snapshot(Struct, frozen=True, dict=True):
     complete: bool = False  # Every provider has answered at least once, so what is absent here is absent.
     failed: frozenset[str] = frozenset()  # the providers whose last scan raised or hangs
     listings: Mapping[str, Listing] = EMPTY  # by resource name
+    baselines: Mapping[str, Baseline] = EMPTY  # likewise
+    shortfalls: Mapping[str, Shortfall] = EMPTY  # likewise
 
     allocations: tuple[Allocation, ...] = ()
     held: Held = Held()  # Scans are given this, with `hardware` filled in.

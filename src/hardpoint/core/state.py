@@ -12,10 +12,12 @@ from msgspec.structs import replace
 
 from hardpoint.api.model import EMPTY, Attachment
 from hardpoint.core.allocations import Allocation, Allocations, DeviceKey, Phase, PodName
+from hardpoint.core.baselines import Expectations
 from hardpoint.core.catalog import Catalog
 from hardpoint.core.claims import AttachOutcome, ClaimRecord
 from hardpoint.core.cordons import Cordons
 from hardpoint.core.events import ContainersRead
+from hardpoint.core.snapshot import Baseline
 
 
 class State(Struct, frozen=True, dict=True):
@@ -24,6 +26,8 @@ class State(Struct, frozen=True, dict=True):
 
     catalog: Catalog = Catalog()
     cordons: Cordons = Cordons()
+    baselines: Mapping[str, Baseline] = EMPTY  # by resource
+    expectations: Expectations = Expectations()
     allocations: Allocations = EMPTY  # A device has several while an earlier holder is still stopping.
 
     kubelet: str = ""  # the one that runs now, as in KubeletAsked

@@ -8,6 +8,7 @@ from hardpoint._util.errors import HardpointError
 from hardpoint.agent.page_access import KEY_ANNOTATION
 from hardpoint.api.model import NodeFacts
 from hardpoint.clients.kube import ApiError, Client, Object, url
+from hardpoint.controllers.missing import FORGET
 from hardpoint.controllers.node.facts import PUBLISHED, plan, published_keys, served_resources
 from hardpoint.core.cordons import PREFIX
 
@@ -38,9 +39,9 @@ async def withdraw_facts(client: Client, name: str, dry_run: bool) -> list[str]:
 
 
 async def withdraw_annotations(client: Client, name: str, dry_run: bool) -> list[str]:
-    """Removes the cordons and the page key, which are not in the agent's list."""
+    """Removes the cordons and the other annotations that are not in the agent's list."""
     annotations = (await fetch(client, name))["metadata"].get("annotations") or {}
-    keys = sorted(key for key in annotations if key.startswith(PREFIX) or key == KEY_ANNOTATION)
+    keys = sorted(key for key in annotations if key.startswith(PREFIX) or key in (KEY_ANNOTATION, FORGET))
     if keys and not dry_run:
         await _try_patch(client, name, {"metadata": {"annotations": dict.fromkeys(keys)}})
     return keys

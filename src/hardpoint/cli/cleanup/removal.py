@@ -16,6 +16,7 @@ from hardpoint.clients.kube import ApiError, Client
 from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Config, Options
 from hardpoint.controllers import stored
+from hardpoint.controllers.missing import BASELINES
 from hardpoint.controllers.node.facts import PUBLISHED
 from hardpoint.controllers.seccomp import profile_directory
 from hardpoint.core.names import abridged
@@ -196,6 +197,7 @@ def _files_left_behind(options: Options, directory: PluginDirectory, declared: I
         f".{records.FILE}.partial",
         f"*{stored.HARDWARE}*",
         f"*{stored.CORDONS}*",
+        f"*{BASELINES}*",
     ):
         found += state.glob(pattern)
     return found + [state / name for name in declared if os.path.lexists(state / name)]

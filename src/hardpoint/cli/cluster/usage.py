@@ -79,6 +79,7 @@ class Usage(Struct, frozen=True, dict=True):
     holders: list[Holder] = []
     problems: list[Problem] = []
     devices: list[NamedDevice] = []
+    missing: str = ""  # What the node lacks of what it has had or is expected to have, in words.
 
     @cached_property
     def by_id(self) -> dict[str, NamedDevice]:
@@ -117,7 +118,8 @@ def offered(usage: ClusterUsage) -> set[str]:
 
 
 def on_node(report: Report) -> dict[str, Usage]:
-    return {name: _from_report(name, served, report) for name, served in report.resources.items()}
+    resources = dict.fromkeys(report.shortfalls, Served()) | report.resources
+    return {name: _from_report(name, served, report) for name, served in sorted(resources.items())}
 
 
 def _from_report(name: str, served: Served, report: Report) -> Usage:
@@ -134,6 +136,7 @@ def _from_report(name: str, served: Served, report: Report) -> Usage:
         holders=_reported_holders(name, report),
         problems=problems,
         devices=_reported_devices(served),
+        missing=str(report.shortfalls.get(name, "")),
     )
 
 
@@ -230,6 +233,7 @@ class _NodeCounter:
                 holders=self._limit_holders(name, None if pods is None else users),
                 problems=reported.problems if reported else [],
                 devices=reported.devices if reported else [],
+                missing=reported.missing if reported else "",
             )
         return found
 
@@ -290,6 +294,7 @@ class _NodeCounter:
             holders=self._claim_holders(name, [(claim, ids[device]) for claim, device in ours]),
             problems=reported.problems if reported else [],
             devices=reported.devices if reported else _published_devices(devices),
+            missing=reported.missing if reported else "",
         )
 
     def _claim_holders(self, name: str, allocations: list[tuple[Object, str]]) -> list[Holder]:

@@ -1,4 +1,4 @@
-"""`hardpoint cordon` and `hardpoint uncordon`."""
+"""`hardpoint cordon`, `uncordon` and `forget`, which tell an agent something by way of its Node."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -34,24 +34,25 @@ class _Text(click.ParamType[str]):
         return text
 
 
-_shared_flags = options.combine(
-    click.argument("node", type=_Text(1, _MAX_NAME)),
-    click.argument("device", type=_Text(1, _MAX_NAME), required=False, metavar="DEVICE"),
-    click.option("--node", "node_flag", metavar="NODE", help="In place of the argument NODE."),
-    options.flags("kubeconfig"),
-    click.option("--context", metavar="NAME", help="Of the kubeconfig."),
-    options.namespace_flag,
-    click.option(
-        "--agent-port",
-        type=click.IntRange(1, 65535),
-        metavar="PORT",
-        help="Of an agent that runs on the node itself, not in a pod.",
-    ),
-)
+def _shared_flags(target: str) -> Callable[[options.F], options.F]:
+    return options.combine(
+        click.argument("node", type=_Text(1, _MAX_NAME)),
+        click.argument("device", type=_Text(1, _MAX_NAME), required=False, metavar=target),
+        click.option("--node", "node_flag", metavar="NODE", help="In place of the argument NODE."),
+        options.flags("kubeconfig"),
+        click.option("--context", metavar="NAME", help="Of the kubeconfig."),
+        options.namespace_flag,
+        click.option(
+            "--agent-port",
+            type=click.IntRange(1, 65535),
+            metavar="PORT",
+            help="Of an agent that runs on the node itself, not in a pod.",
+        ),
+    )
 
 
 @click.command("cordon")
-@_shared_flags
+@_shared_flags("DEVICE")
 @click.option("--reason", metavar="TEXT", type=_Text(0, MAX_REASON), help="For `status` to show.")
 def command(reason: str | None, **flags: Any) -> None:
     """Keep new pods off one device. Its holder keeps it.
@@ -62,13 +63,23 @@ def command(reason: str | None, **flags: Any) -> None:
 
 
 @click.command("uncordon")
-@_shared_flags
+@_shared_flags("DEVICE")
 def uncordon(**flags: Any) -> None:
     """Put a cordoned device back into service.
 
     DEVICE is a name that it has now, or the one that it was cordoned by.
     """
     asyncio.run(_run(lambda cordoner, device: cordoner.uncordon(device), **flags))
+
+
+@click.command("forget")
+@_shared_flags("RESOURCE")
+def forget(**flags: Any) -> None:
+    """Say that a resource's missing hardware is gone for good.
+
+    From then on, the node is expected to have what it has now.
+    """
+    asyncio.run(_run(lambda cordoner, resource: cordoner.forget(resource), **flags))
 
 
 async def _run(
@@ -86,7 +97,7 @@ async def _run(
     if node_flag and device is None:
         node, device = node_flag, node
     elif node_flag or device is None:
-        raise click.UsageError("write NODE DEVICE, or --node NODE DEVICE")
+        raise click.UsageError("name the node once, first or in --node, and then what on it you mean")
     node = options.node_name(node)
 
     def say(line: str) -> None:

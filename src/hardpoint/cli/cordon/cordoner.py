@@ -16,8 +16,10 @@ from hardpoint.cli.cluster.fleet import DRA, list_if_allowed
 from hardpoint.cli.cluster.objects import Object, amounts, annotations_of, dig, sliced_devices
 from hardpoint.cli.cordon.names import cordons_named, hardware_named
 from hardpoint.clients.kube import ApiError, Client, url
+from hardpoint.controllers.missing import FORGET
 from hardpoint.core.cordons import Cordon, Parsed, parse
 from hardpoint.core.names import abridged, short_id
+from hardpoint.core.snapshot import Shortfall
 from hardpoint.sources.cordons import DeviceList, Unit
 
 _TIMEOUT_SECONDS = 25  # If the agent cannot patch the Node, the kubelet does so within 10 s.
@@ -84,6 +86,31 @@ class Cordoner:
             await self._wait_until_in_effect(lambda in_force: in_force.isdisjoint(keys))
         for key in keys:
             self._say(f"uncordoned {parsed.cordons.get(key, key)} on {self._node}")
+
+    async def shortfalls(self) -> dict[str, Shortfall]:
+        reports = await self._ask_agents("report", Report)
+        return {name: shortfall for report in reports for name, shortfall in report.shortfalls.items()}
+
+    async def forget(self, typed: str) -> None:
+        await self._read_node()
+        shortfalls = await self.shortfalls()
+        names = [name for name in shortfalls if typed in (name, name.partition("/")[2])]
+        if len(names) != 1:
+            others = f"; it misses only {abridged(sorted(shortfalls))}" if shortfalls else ""
+            raise HardpointError(f"{typed} names no one resource that {self._node} misses{others}")
+        (resource,) = names
+        if shortfalls[resource].expected:
+            raise HardpointError(
+                f"the config asks for {shortfalls[resource].wanted}; lower its `expect` first"
+            )
+        await self._annotate({FORGET: resource})
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        while resource in await self.shortfalls():
+            if time.monotonic() > deadline:
+                await self._annotate({FORGET: None})
+                raise HardpointError(f"the agent on {self._node} has not followed; it may not see its Node")
+            await asyncio.sleep(_POLL_SECONDS)
+        self._say(f"{self._node} is now expected to have {shortfalls[resource].found} of {resource}")
 
     async def _read_node(self) -> Object:
         node = await self._client.find(self._path)

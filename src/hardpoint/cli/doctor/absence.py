@@ -10,6 +10,7 @@ from hardpoint.cli.doctor.agent_pods import check_agent_pods, check_installed
 from hardpoint.cli.doctor.findings import NODE, READ_AGENT_LOG, across_nodes, closest, failure, faults
 from hardpoint.cli.doctor.node import (
     agent_faults,
+    explain_shortfall,
     huge_page_sources,
     uncounted_pages_remedy,
     unmounted_remedy,
@@ -38,7 +39,11 @@ def explain_absence(name: str, fleet: Fleet, usage: ClusterUsage) -> Iterator[Fi
 
 def _configured(fleet: Fleet) -> set[str]:
     """The resources that some agent serves or looks for."""
-    return {name for report in fleet.reports.values() for name in (*report.resources, *report.missing)}
+    return {
+        name
+        for report in fleet.reports.values()
+        for name in (*report.resources, *report.missing, *report.shortfalls)
+    }
 
 
 def misnamed(name: str, fleet: Fleet, usage: ClusterUsage) -> Finding | None:
@@ -106,6 +111,8 @@ def _why_node_lacks(name: str, node: str, fleet: Fleet) -> list[Finding]:
     report = fleet.reports.get(node)
     if report is None:
         return list(check_agent_pods(fleet, node))
+    if name in report.shortfalls:
+        return [explain_shortfall(name, report.shortfalls[name])]
     if name in report.capacity or (name in report.resources and report.resources[name].replicas):
         cause = "the agent finds it, but the Node does not show it"
         return agent_faults(report) or [failure(name, cause, READ_AGENT_LOG)]

@@ -5,7 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from hardpoint.agent.report import File, Report
+from hardpoint.agent.report import File, Report, Served
 from hardpoint.api.conditions import Kind
 from hardpoint.api.declaration import Declaration
 from hardpoint.api.model import Finding
@@ -26,12 +26,9 @@ from hardpoint.cli.doctor.runtime import check_access, check_cdi, kubelet_is_unr
 from hardpoint.controllers.node.facts import refused_keys
 from hardpoint.core import cordons
 from hardpoint.core.names import abridged, short_id
-from hardpoint.core.snapshot import WarningReason
+from hardpoint.core.snapshot import Shortfall, WarningReason
 from hardpoint.linux.quantity import format_binary
 
-STALE_REMEDY = (
-    "Restart the container, or delete the pod. `recovery: restart` in the config does that for you."
-)
 OBSERVING = warning("registration", "the agent only observes, and serves nothing", "Turn --observe off.")
 
 _DEVICE_REMEDY = "Put that right on the node, where `dmesg` may say more. The agent notices by itself."
@@ -62,7 +59,7 @@ def _check_hardware(report: Report) -> Iterator[Finding]:
     yield from _explain_warnings(report)
     for usage in on_node(report).values():
         yield from _check_resource(usage, report)
-    if not report.resources and not faults(report.findings):
+    if not report.resources and not report.shortfalls and not faults(report.findings):
         yield ok("hardware", "none found, so the agent idles; `hardpoint scan` says what it looked for")
 
 
@@ -96,8 +93,16 @@ def _check_resource(usage: Usage, report: Report) -> Iterator[Finding]:
         yield level(name, cause, remedy)
     for holder in usage.holders:
         if holder.stale:
-            yield failure(name, f"{holder.name} is stale: {why_stale(usage, holder)}", STALE_REMEDY)
-    if not usage.total:
+            yield failure(
+                name,
+                f"{holder.name} is stale: {why_stale(usage, holder)}",
+                stale_remedy(holder, report.resources.get(name)),
+            )
+    shortfall = report.shortfalls.get(name)
+    if shortfall:
+        if shortfall.count > usage.unhealthy:  # Otherwise the findings above account for it.
+            yield explain_shortfall(name, shortfall)
+    elif not usage.total:
         why = report.missing.get(name, "nothing was found")
         if not any(why in finding.cause for finding in report.findings):
             remedy = unmounted_remedy(why) or f"If this node should have some: {lower_first(_DEVICE_REMEDY)}"
@@ -125,6 +130,22 @@ def _uncordon_remedy(device: str) -> str:
 def _cordon_named_in(text: str) -> str:
     key = re.search(rf"{re.escape(cordons.PREFIX)}[-\w]+", text)
     return key[0] if key else "DEVICE"
+
+
+def stale_remedy(holder: Holder, served: Served | None) -> str:
+    remedy = f"Restart the container, or run `kubectl -n {holder.namespace} delete pod {holder.pod}`."
+    if served and served.recovery != "none":
+        return f"{remedy} If recovery does not do that soon, the pod's Events say why."
+    return f"{remedy} `recovery: restart` in the config does that for you."
+
+
+def explain_shortfall(name: str, shortfall: Shortfall) -> Finding:
+    remedy = unmounted_remedy(shortfall.why) or _DEVICE_REMEDY
+    if shortfall.expected:
+        return failure(name, str(shortfall), f"{remedy} Or lower `expect` in the config.")
+    return failure(
+        name, str(shortfall), f"{remedy} If it is gone for good, run `hardpoint forget {NODE} {name}`."
+    )
 
 
 def why_stale(usage: Usage, holder: Holder) -> str:
@@ -183,7 +204,9 @@ def _check_node_object(report: Report, node: Object, slices: list[Object] | None
     if not report.observing:
         found += _check_advertised(report, node, slices)
         found += _check_node_facts(report, node)
-    return found or [ok("Node", "agrees with the hardware")]
+    if found or report.shortfalls:
+        return found
+    return [ok("Node", "agrees with the hardware")]
 
 
 def _check_node_state(report: Report, node: Object) -> Iterator[Finding]:
@@ -280,9 +303,14 @@ def check_config(report: Report) -> Iterator[Finding]:
     """What only a running agent knows of its config."""
     if report.recovery_obstacle:
         remedy = (
-            "Give the agent the runtime's socket and those rights, as the chart does for a pool that asks."
+            "Give the agent what it lacks. With the chart, host.criSocket must be the runtime's socket, "
+            "and runtimeSocket not false."
         )
         yield warning("recovery", f"may only be able to report: {report.recovery_obstacle}", remedy)
+    if report.pending:
+        cause = f"the agent has not applied a change of {abridged(report.pending)}, which needs a restart"
+        remedy = "Restart it now, and change the pods' manifests to match. Or undo the change."
+        yield failure("config", cause, remedy)
     if report.config_refusal:
         cause = f"the agent keeps an earlier config, which a restart would lose: {report.config_refusal}"
         remedy = "Correct the config, and test it with `hardpoint check --strict FILE`."

@@ -49,7 +49,7 @@ from hardpoint.cli.doctor.findings import (
     warning,
 )
 from hardpoint.cli.doctor.kubelet_config import with_seccomp_default
-from hardpoint.cli.doctor.node import STALE_REMEDY, agent_faults, why_stale
+from hardpoint.cli.doctor.node import agent_faults, stale_remedy, why_stale
 from hardpoint.cli.doctor.runtime import check_access, check_cdi
 from hardpoint.cli.doctor.scheduling import explain_unscheduled
 from hardpoint.cli.doctor.workloads import cannot_create
@@ -58,7 +58,7 @@ from hardpoint.core.names import abridged, is_hash
 from hardpoint.webhook import diagnosis
 
 _STARTING = ("ContainerCreating", "PodInitializing")
-_FAULT_EVENTS = ("DeviceLost", "DeviceUnhealthy", "DeviceStale", "DeviceUnattached")
+_FAULT_EVENTS = ("DeviceLost", "DeviceUnhealthy", "DeviceStale", "DeviceUnattached", "DeviceMismatch")
 
 LocalReports = Mapping[str, Callable[[], Awaitable[Report]]]  # By the node's name.
 
@@ -179,7 +179,7 @@ class _ScheduledPod:
                 yield from self._check_limit(name, number)
         for name, usage in self._resources.items():
             if is_extended(name) and (usage.api == "dra" or name in self._allocatable):
-                yield from _check_holdings(usage, full_name(self._pod), self._node)
+                yield from _check_holdings(usage, full_name(self._pod), self._node, self._report)
         yield from self._check_claimed_devices()
 
     def _check_fault_events(self) -> Iterator[Finding]:
@@ -282,7 +282,8 @@ class _ScheduledPod:
             yield failure(self._subject, cause, remedy)
 
 
-def _check_holdings(usage: Usage, pod_name: str, node: str) -> Iterator[Finding]:
+def _check_holdings(usage: Usage, pod_name: str, node: str, report: Report | None) -> Iterator[Finding]:
+    served = report.resources.get(usage.name) if report else None
     for holder in usage.holders:
         if holder.name != pod_name:
             continue
@@ -292,13 +293,13 @@ def _check_holdings(usage: Usage, pod_name: str, node: str) -> Iterator[Finding]
             ids = sorted(set(problem.devices) & set(holder.devices))
             if ids and problem.condition.is_fault:
                 cause = f"{who} holds {usage.names(ids)} on {node}, unhealthy: {problem.reason}"
-                remedy = (
-                    "Restore the device, then delete the pod. `recovery` in the config can do that for you."
-                )
+                remedy = "Restore the device, then delete the pod, or let `recovery` in the config do so."
+                if served and served.recovery != "none":
+                    remedy = f"Restore the device. `recovery: {served.recovery}` then sees to the pod."
                 found.append(failure(usage.name, cause, remedy))
         if holder.stale:
             cause = f"{who} is stale on {node}: {why_stale(usage, holder)}"
-            found.append(failure(usage.name, cause, STALE_REMEDY))
+            found.append(failure(usage.name, cause, stale_remedy(holder, served)))
         yield from found or [ok(usage.name, f"{who} holds {_describe_holding(usage, holder)} on {node}")]
 
 
@@ -316,7 +317,7 @@ def explain_from_node(report: Report, namespace: str, name: str, why: str) -> li
     pod_name = f"{namespace}/{name}"
     held: list[Finding] = []
     for usage in on_node(report).values():
-        held += _check_holdings(usage, pod_name, "this node")
+        held += _check_holdings(usage, pod_name, "this node", report)
     subject = f"pod {pod_name}"
     remedy = f"Run `hardpoint doctor --pod {pod_name}` with a kubeconfig that can read pods."
     if held:

@@ -20,7 +20,13 @@ from hardpoint.cli.doctor.absence import explain_absence, misnamed
 from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from hardpoint.cli.doctor.claims import Claims
 from hardpoint.cli.doctor.findings import across_nodes, describe_command, failure, failures, warning
-from hardpoint.cli.doctor.node import agent_faults, check_huge_pages, explain_problem, not_allocatable
+from hardpoint.cli.doctor.node import (
+    agent_faults,
+    check_huge_pages,
+    explain_problem,
+    explain_shortfall,
+    not_allocatable,
+)
 from hardpoint.cli.doctor.workloads import check_rolling_update
 from hardpoint.core.names import abridged
 from hardpoint.webhook.pod import ENCLAVE, EPC
@@ -182,6 +188,8 @@ def _check_supply(demand: Demand, supply: Usage | None, node: str, fleet: Fleet)
 
 def _explain_none(name: str, node: str, fleet: Fleet) -> list[Finding]:
     report = fleet.reports.get(node)
+    if report and name in report.shortfalls:
+        return [explain_shortfall(name, report.shortfalls[name])]
     page_faults = check_huge_pages(report, fleet.nodes[node]) if report else ()
     uncounted = [finding for finding in page_faults if finding.subject == name]
     remedy = "Ask only for what one node has: see `hardpoint status`."

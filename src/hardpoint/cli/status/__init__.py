@@ -33,7 +33,9 @@ if TYPE_CHECKING:
     callback=options.split_names,
     help="Only these resources, with or without their domain.",
 )
-@click.option("--trouble", is_flag=True, help="Only devices that are not healthy, or whose holder is stale.")
+@click.option(
+    "--trouble", is_flag=True, help="Only devices that are missing or not healthy, or have a stale holder."
+)
 @options.scope_flags()
 def command(resources: list[str], trouble: bool, output: str, **flags: Any) -> None:
     """Show which pod holds which device, and what is free or unhealthy.
@@ -101,6 +103,8 @@ def _device_rows(usage: "Usage") -> Iterator[list[object]]:
         if free:
             yield [device.name, _ids(free), len(free), nobody, _state(device, "")]
     yield from _rows_without_device(usage)
+    if usage.missing:
+        yield ["-", "-", "-", "-", text(usage.missing, "red")]
 
 
 def _rows_without_device(usage: "Usage") -> Iterator[list[object]]:

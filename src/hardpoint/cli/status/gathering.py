@@ -73,7 +73,7 @@ def _cordon_warnings(report: Report) -> list[str]:
 def _is_ours(usage: Usage, fleet: Fleet, node: str) -> bool:
     """Without the agent's word, any extended resource may be a device file."""
     report = fleet.reports.get(node)
-    if report is None or node in fleet.silent or usage.api == "dra":
+    if report is None or node in fleet.silent or usage.api == "dra" or usage.missing:
         return is_extended(usage.name)
     return usage.name in fleet.declared or usage.name in report.resources or usage.name in report.capacity
 
@@ -112,7 +112,8 @@ def _unknown_resources(resources: Collection[str], status: Status) -> Iterator[s
 
 
 def _has_trouble(usage: Usage) -> bool:
-    return bool(usage.unhealthy or usage.problems or any(holder.stale for holder in usage.holders))
+    has_stale_holder = any(holder.stale for holder in usage.holders)
+    return bool(usage.unhealthy or usage.problems or usage.missing or has_stale_holder)
 
 
 def _in_trouble(usage: Usage) -> Usage:

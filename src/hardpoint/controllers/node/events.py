@@ -24,6 +24,7 @@ class _NodeEvents:
         self._recorder = recorder
         self._snapshots = snapshots
         self._told = Snapshot()
+        self._missing: dict[str, int] = {}  # by resource: the largest shortfall that has been told
 
     async def step(self) -> None:
         before, snapshot = self._told, self._snapshots.value
@@ -36,9 +37,22 @@ class _NodeEvents:
                 await self._recorder.on_node("Warning", "DeviceUnhealthy", change.message(snapshot))
             elif change.recovered:
                 await self._recorder.on_node("Normal", "DeviceHealthy", change.message(snapshot))
+        await self._tell_shortfalls(snapshot)
         for warning in snapshot.warnings:
             if warning.reason is WarningReason.FILES_NOT_WRITTEN and warning not in before.warnings:
                 await self._recorder.on_node("Warning", "DeviceFilesNotWritten", warning.message)
+
+    async def _tell_shortfalls(self, snapshot: Snapshot) -> None:
+        """A device that goes while the agent runs has an Event of its own, and is not told of again yet."""
+        for name, shortfall in snapshot.shortfalls.items():
+            offer = snapshot.offers.get(name)
+            listed = sum(why.kind.is_fault for why in offer.conditions.values()) if offer else 0
+            if shortfall.count > max(listed, self._missing.get(name, 0)):
+                self._missing[name] = shortfall.count
+                await self._recorder.on_node("Warning", "HardwareMissing", f"{name}: {shortfall}")
+        for name in sorted(self._missing.keys() - snapshot.shortfalls.keys()):
+            del self._missing[name]
+            await self._recorder.on_node("Normal", "HardwareFound", f"{name}: nothing is missing any more")
 
 
 def _arrives_broken(change: Change, before: Snapshot) -> bool:

@@ -108,6 +108,11 @@ def reported(port, field):
     return json.loads(body)[field] if status == 200 else ""
 
 
+def holders_state(agent):
+    """The files in its state directory, but for the count of what the node has had."""
+    return [path for path in agent.state_dir.iterdir() if "baselines.json" not in path.name]
+
+
 def warns(port, words):
     return any(words in warning["message"] for warning in reported(port, "warnings"))
 

@@ -122,7 +122,7 @@ async def test_sigterm_withdraws_the_devices_and_leaves_nothing(kubelet, start_a
     assert await agent.stop() == 0
     await kubelet.until_allocatable(NITRO, 0)
     assert sockets(kubelet) == []
-    assert not agent.state_dir.exists()
+    assert {path.name for path in agent.state_dir.glob("*")} <= {"baselines.json"}
 
 
 async def test_a_killed_agents_socket_is_swept(kubelet, start_agent):

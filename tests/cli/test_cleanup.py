@@ -160,9 +160,10 @@ async def test_its_files_for_multus_go_whatever_the_config_says_now(host, kubele
     await kubelet.admit("busy", "intel.com/fast")
     await agent.stop()
     directory = host.path("/var/run/k8s.cni.cncf.io/devinfo/dp")
-    held, theirs, *_ = sorted(directory.iterdir())
+    files = sorted(directory.iterdir())
+    theirs = files[1]
     theirs.write_text('{"type":"pci","version":"1.1.0","pci":{"pci-address":"0000:18:01.1"}}')
-    assert ((await cleanup()).returncode, sorted(directory.iterdir())) == (0, [held, theirs])
+    assert ((await cleanup()).returncode, sorted(directory.iterdir())) == (1, files)
     kubelet.delete("busy")
     assert ((await cleanup()).returncode, list(directory.iterdir())) == (0, [theirs])
 

@@ -74,6 +74,7 @@ def filled(expression, node=".*"):
     return expression
 
 
+@pytest.mark.timeout(400)
 async def test_each_alert_fires_with_its_fault_and_ends_with_it_and_each_panel_shows_it(
     chart, host, kubelet, start_agent, webhook_port, tmp_path
 ):

@@ -11,7 +11,7 @@ from hardpoint.kubelet.dra import leftovers
 from hardpoint.testing import simulate
 from tests.dra_kubelet import cdi_devices, claim, published, result, until_published
 from tests.fake_api import CLAIMS
-from tests.support import eventually, metric
+from tests.support import eventually, holders_state, metric
 from tests.usb import plug_usb
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
@@ -68,7 +68,7 @@ async def test_each_request_gets_its_own_grant_and_a_repeat_gets_the_same(host, 
     assert metric(agent.port, "hardpoint_allocations_total", resource=NITRO) == 2
 
     assert await kubelet.unprepare("a") == [""]
-    await eventually(lambda: not [*agent.cdi_dir.iterdir(), *agent.state_dir.iterdir()])
+    await eventually(lambda: not [*agent.cdi_dir.iterdir(), *holders_state(agent)])
 
 
 def sources_of(agent, name):
@@ -164,7 +164,7 @@ async def test_specs_come_back_with_no_call_and_claims_end_with_no_api_server(
     assert "does not answer" in (await kubelet.prepare("new"))[0].error
     for _ in range(2):
         assert await kubelet.unprepare("a", "new", "never-seen") == ["", "", ""]
-    await eventually(lambda: not [*agent.cdi_dir.iterdir(), *agent.state_dir.iterdir()])
+    await eventually(lambda: not [*agent.cdi_dir.iterdir(), *holders_state(agent)])
 
 
 async def test_a_spec_follows_its_hardware_and_never_names_another(host, api, kubelet, start_driver):

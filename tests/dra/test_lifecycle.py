@@ -6,7 +6,7 @@ import sys
 from hardpoint.testing import simulate
 from tests.dra_kubelet import cdi_devices, claim, result, until_published
 from tests.fake_api import NODE, NODES, SLICES
-from tests.support import eventually, http_get
+from tests.support import eventually, holders_state, http_get
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
 HARDWARE = {"hardware.json", ".hardware.json.partial"}  # the snapshot keeps these, a moment behind
@@ -61,7 +61,7 @@ async def test_one_agent_prepares_and_its_successor_unprepares(host, api, kubele
     await old.stop()
     kubelet.endpoint = new_endpoint
     assert await kubelet.unprepare("a") == [""]
-    assert {path.name for path in [*old.cdi_dir.iterdir(), *old.state_dir.iterdir()]} <= HARDWARE
+    assert {path.name for path in [*old.cdi_dir.iterdir(), *holders_state(old)]} <= HARDWARE
     assert len(kubelet.registration_sockets()) == 1
 
 
@@ -121,7 +121,7 @@ async def test_the_driver_stays_for_a_refused_claim_whose_pod_could_not_end_othe
     assert "cannot read it" in (await kubelet.prepare("refused"))[0].error
     assert await kubelet.unprepare("refused") == [""]
     await eventually(lambda: not kubelet.registration_sockets())
-    assert not list(agent.state_dir.iterdir())
+    assert not holders_state(agent)
 
 
 async def test_slices_go_at_a_switch_back_with_no_claims(host, api, kubelet, start_driver, start_agent):

@@ -13,36 +13,61 @@ from tests.usb import plug_usb
 TTY = [{"kind": "tty", "mountPath": "/dev/stick"}]
 
 
+# The node's sysfs cannot be written, so a copy of its listing by numbers is put over the real one.
+WRITABLE_LISTING = """mountpoint -q /sys/dev/char && exit
+cp -a /sys/dev/char /run/char; mount --bind /run/char /sys/dev/char"""
+
+
 class Sticks:
     def __init__(self, lab, root="host"):
         self.lab, self.host = lab, SimulatedHost(lab.directory / root)
         self.config, self.agent = lab.directory / "config.yaml", None
-        self._numbers, self._unplug = itertools.count(2), {}
+        self._numbers, self._plugged = itertools.count(2), {}
         for path in ("/dev", "/proc"):
             self.host.directory(path)
             lab.run("mount", "--rbind", path, self.host.path(path))  # only the node sees this
         lab.run("mkdir", "-p", "/dev/bus/usb/001", "/dev/serial/by-id")
-        self._dev = Path(f"/proc/{lab.start('sleep', 'infinity').pid}/root/dev")
+        lab.run("sh", "-ec", WRITABLE_LISTING)
+        self._node = Path(f"/proc/{lab.start('sleep', 'infinity').pid}/root")
 
-    def plug(self, minor, product, serial=None, numbers=None, vendor="0403"):
-        """It is /dev/ttyUSB<minor>. No driver has those numbers, so give others for a stick to be read."""
-        number, tty = next(self._numbers), f"ttyUSB{minor}"
-        nodes = {tty: numbers or (188, minor), f"bus/usb/001/{number:03}": (189, number - 1)}
-        link = self._dev / f"serial/by-id/{product}-{serial}"
-        for name, (major, its_minor) in nodes.items():
-            os.mknod(self._dev / name, stat.S_IFCHR | 0o644, os.makedev(major, its_minor))
-        unplug = plug_usb(
-            self.host, f"1-{minor + 1}", f"{vendor}:{product}", number, serial, [f"{tty}/tty/{tty}"]
-        )
-        link.unlink(missing_ok=True)
-        link.symlink_to(f"../../{tty}")
-        self._unplug[minor] = unplug, [link, *(self._dev / name for name in nodes)]
+    def plug(self, minor, product, serial=None, numbers=None, vendor="0403", port=None):
+        """It is /dev/ttyUSB<minor>. No driver has those numbers, so give others for a stick to be read.
+
+        As in the kernel, sysfs has it before /dev does.
+        """
+        number, tty, port = next(self._numbers), f"ttyUSB{minor}", port or f"1-{minor + 1}"
+        remove = plug_usb(self.host, port, f"{vendor}:{product}", number, serial, [f"{tty}/tty/{tty}"])
+        device = self.host.path(f"/sys/bus/usb/devices/{port}").resolve()
+        nodes = {
+            f"bus/usb/001/{number:03}": ((189, number - 1), device),
+            tty: (numbers or (188, minor), device / f"{port}:1.0/{tty}/tty/{tty}"),
+        }
+        files = []
+        for name, (its_numbers, directory) in nodes.items():
+            files += self._list_by_numbers(name, its_numbers, directory)
+            files.append(self._node / "dev" / name)
+            os.mknod(files[-1], stat.S_IFCHR | 0o644, os.makedev(*its_numbers))
+        files.append(self._node / f"dev/serial/by-id/{product}-{serial}")
+        files[-1].unlink(missing_ok=True)
+        files[-1].symlink_to(f"../../{tty}")
+        self._plugged[minor] = remove, files
+
+    def _list_by_numbers(self, name, numbers, directory):
+        """Gives the links that it made: the agent's, and for a bus node the runtime's too."""
+        listed = "sys/dev/char/{}:{}".format(*numbers)
+        (directory / "uevent").write_text(f"DEVNAME={name}\n")
+        self.host.link(f"/{listed}", f"/{directory.relative_to(self.host.root.resolve())}")
+        if not name.startswith("bus/"):
+            return [self.host.path(listed)]
+        (self._node / listed).unlink(missing_ok=True)
+        (self._node / listed).symlink_to(directory)
+        return [self.host.path(listed), self._node / listed]
 
     def unplug(self, minor):
-        unplug, files = self._unplug.pop(minor)
-        unplug()
-        for file in files:
+        remove, files = self._plugged.pop(minor)
+        for file in reversed(files):
             file.unlink(missing_ok=True)
+        remove()
 
     def configure(self, api, entries, **settings):
         """`entries` has each one's group by name. Each gets a DeviceClass of that name too."""
@@ -50,7 +75,7 @@ class Sticks:
         (new := self.config.with_suffix(".new")).write_text(json.dumps({"api": api, "devices": devices}))
         new.replace(self.config)
         if api == "dra":
-            self.lab.apply(*(each for name in entries for each in class_and_template(name)))
+            self.lab.apply(*(made for name in entries for made in class_and_template(name)))
 
     def start_agent(self, *flags):
         self.agent = self.lab.start_agent("--host-root", self.host.root, "--config", self.config, *flags)
@@ -65,7 +90,7 @@ class Sticks:
     def clear(self):
         self.lab.delete_pods()
         self.agent.stop()
-        for minor in list(self._unplug):
+        for minor in list(self._plugged):
             self.unplug(minor)
         assert "Traceback" not in self.agent.log()
 

@@ -1,4 +1,4 @@
-"""An upgrade from the released agent, and a rollback to it, while pods hold a moved port and a claim."""
+"""An upgrade from the released agent, and a rollback to it, while pods hold a stick, a port and a claim."""
 
 import json
 import subprocess
@@ -13,10 +13,11 @@ from tests.released.files import restore_attachments
 from tests.support import REPO
 
 RELEASE = "502aad4"
-NIC = "solarflare/smartNIC"
+NIC, MODEM = "solarflare/smartNIC", "devic.es/modem"
 CONFIG = """
 onload: {mode: exclusive, pools: [{name: spare, ports: [ens1f1]}]}
 devices:
+  - {name: modem, usb: "0403:6001:A10KZP45", mountPath: /dev/modem}
   - name: stick
     api: dra
     groups:
@@ -31,6 +32,7 @@ route add 2001:db8:9::/48 via 2001:db8:f::2 metric 7
 """
 UNTIL_TERM = "trap exit TERM; sleep 2147483647 & wait"
 PING = "ping -c 1 -I 192.0.2.1 192.0.2.254"
+HOLDERS = ("modem", "port", "claim")
 DRA = "resource.k8s.io/v1"
 
 
@@ -56,6 +58,7 @@ def host(lab):
     simulated.write("/config.yaml", CONFIG)
     standin_ports.start(lab, simulated)
     lab.run("sh", "-ec", "for name in onload onload_epoll sfc_char ttyUSB0; do mknod /dev/$name c 1 5; done")
+    lab.run("mknod", "/dev/ttyUSB1", "c", 1, 7)
     lab.run("ip", "-batch", "-", stdin=SET_UP)
     lab.apply({"apiVersion": DRA, "kind": "DeviceClass", "metadata": {"name": "any"}, "spec": {}})
     return simulated
@@ -123,13 +126,14 @@ def claim_and_pod(name, **spec):
 
 
 def containers(lab):
-    statuses = [lab.get("pod", name)["status"]["containerStatuses"][0] for name in ("port", "claim")]
+    statuses = [lab.get("pod", name)["status"]["containerStatuses"][0] for name in HOLDERS]
     return [(each["restartCount"], *each["state"], each["containerID"]) for each in statuses]
 
 
 def assert_pods_have_their_hardware(lab):
     assert "1 packets received" in lab.shell("port", PING)
     assert lab.shell("claim", "head -c 1 /dev/stick | wc -c") == "1"
+    assert lab.shell("modem", "head -c 1 /dev/modem >/dev/null && stat -c %t:%T /dev/modem") == "1:7"
     assert port_on_node(lab) is None
 
 
@@ -163,13 +167,13 @@ def double_book(lab, name):
 @pytest.mark.parametrize(
     ("before", "after"), [("released", "present"), ("present", "released")], ids=["upgrade", "rollback"]
 )
-def test_pods_keep_their_port_and_their_claim(lab, start, before, after):
+def test_pods_keep_their_stick_their_port_and_their_claim(lab, start, before, after):
     state = lab.directory / "hardpoint"
     as_set_up = port_on_node(lab)
     assert [len(each) for each in as_set_up[-2:]] == [2, 2]
     first = start(before)
-    lab.apply(port_pod("port"), *claim_and_pod("claim"))
-    lab.wait_running("port", "claim")
+    lab.apply(pod("modem", {MODEM: 1}, UNTIL_TERM), port_pod("port"), *claim_and_pod("claim"))
+    lab.wait_running(*HOLDERS)
     assert_pods_have_their_hardware(lab)
     running, devices, (spec,) = containers(lab), published(lab), specs(lab)
 
@@ -182,16 +186,17 @@ def test_pods_keep_their_port_and_their_claim(lab, start, before, after):
     assert_pods_have_their_hardware(lab)
 
     rival = f"claim-of-{after}"
-    lab.apply(port_pod("second-port"))
+    lab.apply(port_pod("second-port"), pod("second-modem", {MODEM: 1}))
     double_book(lab, rival)
     assert f"Insufficient {NIC}" in lab.wait_unschedulable("second-port")
+    assert f"Insufficient {MODEM}" in lab.wait_unschedulable("second-modem")
     lab.wait(
         lambda: "default/claim" in lab.kubectl("events", "--for", f"pod/{rival}", "--types=Warning").stdout
     )
     assert (lab.get("pod", rival)["status"]["phase"], specs(lab)) == ("Pending", [spec])
-    lab.delete_pods("second-port", rival)
+    lab.delete_pods("second-port", "second-modem", rival)
 
-    for name in ("port", "claim"):
+    for name in HOLDERS:
         lab.shell(name, "kill 1", check=False)
     lab.wait(lambda: {each[:2] for each in containers(lab)} == {(1, "running")})
     assert_pods_have_their_hardware(lab)

@@ -120,10 +120,11 @@ async def test_an_exclusive_device_waits_for_the_unprepare_but_not_for_an_admin(
         claim(api, name, device)
     claim(api, "admin", device | {"adminAccess": True})
     assert not (await kubelet.prepare("first"))[0].error
-    second, admin = await kubelet.prepare("second", "admin")
-    assert ("still prepared for the claim default/first" in second.error, admin.error) == (True, "")
+    second = asyncio.create_task(kubelet.prepare("second"))
+    assert not (await kubelet.prepare("admin"))[0].error
+    assert not second.done()
     await kubelet.unprepare("first")
-    assert not (await kubelet.prepare("second"))[0].error
+    assert not (await second)[0].error
 
 
 async def test_a_deleted_claim_that_is_never_unprepared_is_forgotten_unless_a_pod_has_it(

@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hardpoint.testing import AdmissionError
-from tests.kernel.test_agent import STICK, admit_sticks
+from tests.kernel.test_agent import STICK, admit_sticks, serial_at
 from tests.kernel.vm import STICKS
 
 RULE = "/etc/udev/rules.d/40-slow.rules"
@@ -62,3 +62,41 @@ def test_a_replug_that_keeps_its_numbers_leaves_the_holder_stale(vm, node):
     vm.plug_stick("stick-a", *STICKS["stick-a"])
     vm.wait(lambda: faults() == {(id, "stale")})
     assert vm.shell('stat -L -c %t:%T "$1"', path) == numbers
+
+
+def reset_hub(vm, paths):
+    """Both sticks go, and the one with the higher name returns first, so that they trade names."""
+    ttys = {serial: vm.shell('realpath "$1"', path) for serial, path in paths.items()}
+    for name in STICKS:
+        vm.unplug(name)
+    vm.wait(lambda: not vm.shell("ls /dev | grep ttyUSB || true"))
+    by_name = sorted(STICKS, key=lambda name: ttys[STICKS[name][1]], reverse=True)
+    for name, tty in zip(by_name, sorted(ttys.values()), strict=True):
+        vm.plug_stick(name, *STICKS[name])
+        vm.wait(lambda tty=tty: exists(vm, tty))
+        assert serial_at(vm, tty) == STICKS[name][1] and ttys[STICKS[name][1]] != tty
+
+
+def exists(vm, path):
+    return vm.run("test", "-e", path, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("agent", ["running", "killed"])
+def test_after_a_hub_reset_each_grant_leads_to_its_own_stick_or_to_nothing(vm, node, agent):
+    node.wait_allocatable(STICK, 2)
+    by_usb = healthy(node)
+    node.configure("devices: [{name: stick, path: /dev/ttyUSB*, mountPath: /dev/stick}]")
+    vm.wait(lambda: len(healthy(node) - by_usb) == 2)
+    paths = {serial: path for serial, (_, path) in admit_sticks(node).items()}
+    if agent == "killed":
+        node.kill_agent()
+
+    reset_hub(vm, paths)
+    if agent == "killed":
+        assert not any(exists(vm, path) for path in paths.values())
+        node.start_agent()
+
+    vm.wait(lambda: all(exists(vm, path) for path in paths.values()))
+    assert [serial_at(vm, path) for path in paths.values()] == list(paths)
+    with pytest.raises(AdmissionError):
+        node.admit("three", STICK)

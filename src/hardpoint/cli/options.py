@@ -30,7 +30,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "kubelet-root": ("The kubelet's --root-dir. [default: /var/lib/kubelet]", {"metavar": "DIR"}),
     "state-dir": ("Made only when needed. [default: /var/lib/hardpoint]", {"metavar": "DIR"}),
     "cdi-dir": ("Where CDI specs go. [default: /var/run/cdi]", {"metavar": "DIR"}),
-    "cri-socket": ("Only for moving NICs. [default: containerd's, then CRI-O's]", {"metavar": "FILE"}),
+    "cri-socket": (
+        "The runtime's socket. [default: containerd's, then CRI-O's]",
+        {"metavar": "FILE"},
+    ),
     "cni-bin-dir": ("Holds the IPAM plugins for ports. [default: /opt/cni/bin]", {"metavar": "DIR"}),
     "nri-socket": ("Only for NICs through DRA. [default: /var/run/nri/nri.sock]", {"metavar": "FILE"}),
     "api": ("For providers with no `api` key. [default: device-plugin]", _choice("device-plugin", "dra")),

@@ -110,7 +110,7 @@ def unplug(host: SimulatedHost, port: str) -> None:
     names = [numbers.parent.name for numbers in host.path(home).rglob("dev")]
     links = [f"{_DRIVERS[name.rstrip(string.digits)].listing}/{name}" for name in names]
     links += [f"{_DEVICES}/{port}", f"{_DEVICES}/{port}:1.0"]
-    for path in (*links, home, _bus_node(bus, number), *map(_device_file, names)):
+    for path in (*map(_device_file, names), _bus_node(bus, number), *links, home):
         host.remove(path)
 
 
@@ -152,7 +152,7 @@ def plug_usb(
         host.plug(file)
 
     def remove() -> None:
-        for path in (*reversed(links), home, *files):
+        for path in (*reversed(files), *reversed(links), home):
             host.remove(path)
 
     return remove

@@ -1,7 +1,11 @@
-"""From a replug to a working container, on the real cluster. Each sample is a new pod's first restart."""
+"""From a replug to a working container, or to a stopped one, on the real cluster.
+
+Each sample is a new pod's first restart.
+"""
 
 import statistics
 import time
+from pathlib import Path
 
 from benchmarks.cluster import running_lab
 from benchmarks.measuring import print_table, rounded
@@ -38,11 +42,37 @@ def _measure(lab, sticks, api, rounds):
         events.unlink()
         lab.delete_pods()
     sticks.clear()
-    return [api, *(rounded(how(each)) for each in (told, running) for how in (statistics.median, max))]
+    return [
+        api,
+        *(rounded(summary(times)) for times in (told, running) for summary in (statistics.median, max)),
+    ]
+
+
+def _measure_stop(lab, sticks, api, rounds):
+    """Another stick gets the numbers that a container has. That container ignores SIGTERM."""
+    sticks.configure(api, {"stick": usb("0001", nodes=TTY)})
+    sticks.start_agent()
+    stopped = []
+    for number in range(rounds):
+        sticks.plug(0, "0001", "A")
+        lab.run_pods(asking(api, f"{api}-{number}", "stick", command="exec sleep 100001"))
+        pid = lab.run("pgrep", "-xf", "sleep 100001").stdout.strip()
+        process = Path(f"/proc/{sticks.agent.pid}/root/proc/{pid}")
+        sticks.unplug(0)
+        began = time.perf_counter()
+        sticks.plug(0, "0002", "B")
+        wait_for(lambda process=process: not process.exists(), poll=0.002)
+        stopped.append((time.perf_counter() - began) * 1000)
+        lab.delete_pods()
+        sticks.unplug(0)
+    sticks.clear()
+    return [api, rounded(statistics.median(stopped)), rounded(max(stopped))]
 
 
 def run(rounds):
     with running_lab() as lab:
         sticks = Sticks(lab)
         rows = [_measure(lab, sticks, api, rounds) for api in ("device-plugin", "dra")]
+        stops = [_measure_stop(lab, sticks, api, rounds) for api in ("device-plugin", "dra")]
     print_table(["API", "To the Event (ms)", "Slowest", "To the device open again (ms)", "Slowest"], rows)
+    print_table(["API", "Another stick plugged in, to the container stopped (ms)", "Slowest"], stops)

@@ -106,6 +106,24 @@ async def test_a_force_deleted_pod_that_stops_soon_only_delays_the_next(host, ku
     assert (await allocating).host_paths == ("/dev/ttyUSB0",)
 
 
+async def test_a_force_deleted_pod_keeps_its_stick_while_proc_cannot_be_read(host, kubelet, start_agent):
+    host.plug("/dev/ttyUSB0")
+    agent = await start_agent(config=config(entry("old", TTY)))
+    await kubelet.until_allocatable(OLD, 1)
+    await kubelet.admit("x", OLD)
+    start_container(host, "x")
+    await eventually(lambda: metric(agent.port, "hardpoint_device_held", pod="x"))
+    host.directory("/proc/7/cgroup")  # Each read of it fails.
+    ids = kubelet.pods.pop("x")[OLD]
+    with pytest.raises(AdmissionError, match="held by"):
+        await kubelet.allocate(OLD, ids)
+
+    end_container(host, "x")
+    host.remove("/proc/7")
+    await kubelet.until_allocatable(OLD, 1)
+    await kubelet.admit("y", OLD)
+
+
 @pytest.mark.parametrize(("more", "left"), [("", 1), ("exclusive: true,", 0)])
 async def test_two_entries_share_a_file_unless_one_is_exclusive(host, kubelet, start_agent, more, left):
     host.plug("/dev/kvm")

@@ -150,6 +150,18 @@ def test_refusals_reach_the_pod_after_containerd_has_restarted(lab, node):
     assert node.starts(NODE) == node.starts("bad") == []
 
 
+def test_the_successor_of_a_force_deleted_pod_needs_no_second_prepare(lab, node):
+    """After a refusal, the kubelet would wait a minute or more."""
+    lab.apply(claim("old", FEED, **ROUTED), node.pod("old", "old"))
+    lab.wait(lambda: node.starts("old"))
+    lab.apply(claim("new", FEED, **ROUTED), node.pod("new", "new"))
+    lab.kubectl("delete", "pod", "old", "--force", "--grace-period=0")
+    lab.wait(lambda: node.starts("new") == ["reached"])
+    assert "FailedPrepare" not in lab.kubectl("events", "--for", "pod/new").stdout
+    lab.delete_pods()
+    node.until_returned()
+
+
 def test_no_container_starts_without_its_ports(lab, node):
     """The agent dies during the call. It dies again after it, and so before that of the next sandbox."""
     node.fuse.write_text("4")  # two claims' records, a port's, and the first change to a link

@@ -1,13 +1,8 @@
 """A container reaches only its own hardware, with default settings and a real kubelet and containerd."""
 
-import logging
-import time
-from pathlib import Path
-
 import pytest
 
 from tests.cluster.sticks import TTY, Sticks, asking, path, usb
-from tests.support import wait_for
 
 both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
 
@@ -50,14 +45,6 @@ def event_reasons(lab, name):
     return {event["reason"] for event in events}
 
 
-def process_of(lab, sticks, name):
-    """The first process of its container, as a path that exists for as long as it runs."""
-    container = status(lab, name)["containerID"].rpartition("/")[2]
-    tasks = lab.run("ctr", "-n", "k8s.io", "tasks", "list").stdout.splitlines()
-    (pid,) = (task.split()[1] for task in tasks if task.startswith(container))
-    return Path(f"/proc/{sticks.agent.pid}/root/proc/{pid}")
-
-
 def hold_printer_and_zigbee(lab, sticks, api):
     sticks.plug(0, "0001", "P")
     sticks.plug(1, "0002", "Z")
@@ -78,13 +65,7 @@ def reset_hub(sticks, printer=("0001", "P"), zigbee=("0002", "Z")):
 @both_apis
 def test_a_hub_reset_stops_both_containers_and_each_restarts_with_its_own_stick(lab, sticks, api):
     hold_printer_and_zigbee(lab, sticks, api)
-    processes = [process_of(lab, sticks, name) for name in ENTRIES]
-
     reset_hub(sticks)
-    replugged = time.monotonic()
-    wait_for(lambda: not any(process.exists() for process in processes), 60, poll=0.005)
-    logging.getLogger(__name__).warning("both stopped %.2f s after the replug", time.monotonic() - replugged)
-
     for name in ENTRIES:
         wait_restarted(lab, name)
         assert "DeviceMismatch" in event_reasons(lab, name)

@@ -1,6 +1,7 @@
 """The agent's life with PCI functions."""
 
 import json
+import os
 
 import pytest
 
@@ -88,3 +89,53 @@ async def test_functions_of_one_iommu_group_never_go_to_different_pods(host, kub
     await kubelet.admit("half", DPDK)
     with pytest.raises(AdmissionError, match="withheld"):
         await kubelet.allocate(DPDK, [ids[1]])
+
+
+async def test_a_container_gets_the_audio_of_its_own_card(host, kubelet, start_agent):
+    for bus, model, group in ((0x5E, "1eb8", 7), (0x5F, "2204", 8)):
+        pci_host.plug_function(host, f"0000:{bus:x}:00.0", f"10de:{model}", "vfio-pci", "030200", group=group)
+        pci_host.plug_function(host, f"0000:{bus:x}:00.1", "10de:10f8", "vfio-pci", "040300", group=group)
+    config = """pci:
+    - {name: old, selectors: [{devices: [1eb8]}]}
+    - {name: new, selectors: [{devices: ["2204"]}]}
+    - {name: audio, selectors: [{devices: [10f8]}]}"""
+    await start_agent(config=config)
+    for name, count in (("old", 1), ("new", 1), ("audio", 2)):
+        await kubelet.until_allocatable(f"devic.es/{name}", count)
+    for pod, card, audio in (("first", "new", "0000:5f:00.1"), ("second", "old", "0000:5e:00.1")):
+        await kubelet.admit_limits(pod, {f"devic.es/{card}": 1, "devic.es/audio": 1}, pause=0.3)
+        assert kubelet.pods[pod]["devic.es/audio"] == [audio]
+
+
+async def test_a_function_that_has_lost_vfio_is_unhealthy_until_it_is_back(host, kubelet, start_agent):
+    simulate(host.root, "pci")
+    config = "pci: [{name: dpdk, selectors: [{pfNames: ['ens2f0#4']}]}]"
+    agent = await start_agent("--rescan-interval", "0.1", config=config)
+    await kubelet.until_allocatable(DPDK, 1)
+    pci_host.rebind(host, VF[4], "")
+    await eventually(lambda: "bound to no driver" in problem(agent, DPDK, VF[4]))
+    pci_host.rebind(host, VF[4], "iavf")
+    pci_host.add_interface(host, VF[4], "ens2f0v4")
+    await eventually(lambda: "(ens2f0v4) is bound to iavf now" in problem(agent, DPDK, VF[4]))
+    pci_host.rebind(host, VF[4], "vfio-pci")
+    await kubelet.until_allocatable(DPDK, 1)
+
+
+def leads_to(host, node):
+    """The host's file that a container would get for a node of its grant."""
+    return os.readlink(node.host_path).rpartition("/..")[2] if os.path.islink(node.host_path) else None
+
+
+async def test_a_path_keeps_its_meaning_when_one_of_a_functions_files_goes(host, kubelet, start_agent):
+    simulate(host.root, "pci")
+    config = "pci: [{name: fast, selectors: [{isRdma: true, pfNames: ['ens3f0#0']}]}]"
+    await start_agent("--rescan-interval", "0.1", config=config)
+    await kubelet.until_allocatable(FAST, 1)
+    grant = await kubelet.admit("verbs", FAST)
+    links = {node.target: node for node in grant.nodes if node.host_path != node.target}
+    assert len(links) == 3 and all(leads_to(host, node) == path for path, node in links.items())
+
+    host.remove("/dev/infiniband/uverbs1")
+    host.remove(f"{pci_host.home(host, '0000:d8:01.0')}/infiniband_verbs/uverbs1")
+    await eventually(lambda: leads_to(host, links["/dev/infiniband/uverbs1"]) != "/dev/infiniband/uverbs1")
+    assert all(leads_to(host, node) in (path, None) for path, node in links.items())

@@ -1,6 +1,7 @@
 """PCI functions in pods, through each API of the real kubelet. sysfs is simulated, and the port is a veth."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from hardpoint.testing import pci_host, simulate
 from tests.cluster import standin_ports
 from tests.cluster.lab import pod
+from tests.cluster.sticks import asking, class_and_template
 from tests.support import HARDPOINT, REPO
 
 pytestmark = pytest.mark.shared_cluster
@@ -94,6 +96,44 @@ def test_a_pod_gets_functions_through_each_api(lab, host):
     lab.kubectl("delete", "resourceclaim/functions", "deviceclass/any-function")
     agent.stop()
     ports.stop()
+
+
+def renumber(lab, host, address, number):
+    """As when a function is made again, and its IOMMU group gets another number."""
+    old, home = group(host, address), pci_host.home(host, address)
+    minor = os.minor(host.path(old).stat().st_rdev)
+    lab.run("rm", old, host.path(old))
+    host.remove(f"/sys/kernel/iommu_groups/{old.rpartition('/')[2]}")
+    host.link(f"/sys/kernel/iommu_groups/{number}/devices/{address}", home)
+    host.link(f"{home}/iommu_group", f"/sys/kernel/iommu_groups/{number}")
+    for path in (f"/dev/vfio/{number}", host.path(f"/dev/vfio/{number}")):
+        lab.run("mknod", path, "c", 1, minor)
+
+
+def test_a_restarted_container_has_its_group_under_the_new_number(lab, host):
+    apis = {"device-plugin": ("limited", VFIO[0], 40), "dra": ("claimed", VFIO[1], 41)}
+    entries = [
+        {"name": name, "api": api, "selectors": [{"pciAddresses": [address]}]}
+        for api, (name, address, _) in apis.items()
+    ]
+    (config := lab.directory / "config.yaml").write_text(json.dumps({"pci": entries}))
+    agent = lab.start_agent("--host-root", host.root, "--config", config)
+    lab.apply(*class_and_template("claimed"))
+    lab.wait_allocatable("devic.es/limited", 1)
+    until_told = "until [ -e /dev/shm/stop ]; do sleep 0.2; done; rm /dev/shm/stop"
+    lab.run_pods(*(asking(api, name, name, command=until_told) for api, (name, *_) in apis.items()))
+
+    for name, address, number in apis.values():
+        renumber(lab, host, address, number)
+        lab.wait(lambda number=number: f"/dev/vfio/{number}" in str(lab.report()["resources"]))
+        lab.shell(name, "touch /dev/shm/stop", check=False)
+    for name, _, number in apis.values():
+        lab.wait(lambda name=name: lab.get("pod", name)["status"]["containerStatuses"][0]["restartCount"])
+        lab.wait_running(name)
+        assert lab.shell(name, f": <>/dev/vfio/{number} && echo opened") == "opened"
+    lab.delete_pods()
+    lab.kubectl("delete", "resourceclaimtemplate/claimed", "deviceclass/claimed")
+    agent.stop()
 
 
 def test_compat_takes_over_from_a_plugin_in_the_registry(lab, host):

@@ -11,6 +11,8 @@
 {{- range concat (list "/dev" "/proc" "/sys") ($pool.needs.onload | ternary ($host.onloadPaths | default list) list) }}
   {{- $_ := set $types (clean .) (eq (clean $host.root) "/" | ternary "Directory" "DirectoryOrCreate") }}
 {{- end }}
+{{/* Only udev knows which disks belong to a ZFS pool. */}}
+{{- if $pool.needs.disks }}{{ $_ := set $types "/run/udev/data" "DirectoryOrCreate" }}{{ end }}
 {{/* The runtime refuses a CDI spec that mounts an absent directory. */}}
 {{- if $pool.needs.sharedQueues }}{{ $_ := set $types "/run/onload" "DirectoryOrCreate" }}{{ end }}
 {{/* Mounting an absent /dev/x on its own would leave a directory where the driver wants its node. */}}

@@ -100,6 +100,7 @@ Takes (list POOL EARLIER).
   "runtime" (and $wantsRuntime (dig "runtimeSocket" true .))
   "onload" (ne $mode "")
   "hostNetwork" (or (has $mode (list "multus" "exclusive")) $pci.network)
+  "disks" (or $pci.any (and $canMove (contains "\"path\":" $text)))
   "pci" (and $pci.any (not .observe))
   "multus" (and $pci.multus (not .observe))
   "announcing" (or $nri (contains "\"network\":" (toJson $onload)) $pci.announcing)

@@ -11,7 +11,7 @@ import stat
 
 from msgspec.structs import replace
 
-from hardpoint.api.hardware import behind, numbers_of, plug_of
+from hardpoint.api.hardware import behind, disks_at, numbers_of, plug_of
 from hardpoint.api.identity import DeviceFile, Hardware, HardwareId
 from hardpoint.api.model import natural_order
 from hardpoint.linux import pci
@@ -100,7 +100,7 @@ class FileFinder:
         listed = device_path(self._host, real_path)
         directory = listed or self._directory_by_name(real_path)
         if listed:
-            file = replace(file, witness=listed)
+            file = replace(file, witness=listed, behind=disks_at(real_path, self._host))
         if stat.S_ISBLK(status.st_mode) and listed and (on_disk := self._as_disk(file, directory)):
             return on_disk
         if below_usb := _BELOW_USB.fullmatch(directory):

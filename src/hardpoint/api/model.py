@@ -230,8 +230,8 @@ class Held(Struct, frozen=True):
     attachments: Mapping[str, Attachment] = EMPTY  # by device ID
     # IP addresses that the node itself must keep or reach: its own and the API server's, as far as known.
     lifelines: tuple[str, ...] = ()
-    # By resource and ID, in resources that have a holder: what each ID stood for before this scan. For a
-    # held ID, that is the hardware that its pod was given, wherever it is now.
+    # By resource and ID, in resources that have a holder or are of PCI functions: what each ID stood for
+    # before this scan. For a held ID, that is what its pod was given, wherever it is now.
     hardware: Mapping[tuple[str, str], tuple[Hardware, ...]] = EMPTY
 
     def __contains__(self, device: tuple[str, str]) -> bool:

@@ -62,6 +62,10 @@ class Provider(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown
         """Why these settings work only on the device plugin API; empty if DRA works too."""
         return ""
 
+    def host_network_obstacle(self) -> str:
+        """Why a pod on the node's network, for which `attach` never runs, must not start; empty if it may."""
+        return ""
+
     def check_parameters(self, devices: Sequence[Device]) -> None:
         """Raise ValueError to refuse a claim. Pure, and given its devices if any of them has `parameters`."""
         raise ValueError("this device takes none")

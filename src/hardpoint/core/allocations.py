@@ -191,7 +191,9 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
             yield replace(granted, name=file.plug.name)
         if promise.counts:
             yield promise.as_piece(file)
-            yield from file.behind
+            for piece in file.behind:
+                is_shared_disk = piece.kind == "block" and promise.shareable and file.numbers.kind == "block"
+                yield replace(piece, shareable=True) if is_shared_disk else piece
 
     def after(self, fact: Fact, now: float) -> "Allocation":
         phase = TRANSITIONS.get((self.phase, fact))

@@ -96,12 +96,12 @@ def _in_conflict(offer: Offer, footprint: Footprint, piece: Hardware) -> list[De
 
 
 def _overlaps(device: Device, listed: frozenset[str]) -> bool:
-    """A stick as a whole and its tty are one thing, and so are the functions of one IOMMU group."""
+    """A stick as a whole and its tty are one thing. So are an IOMMU group's functions, and a disk's parts."""
     names = names_of(device)
-    is_other_function = any(
-        piece.kind == "pci" and str(piece) not in listed for piece in device.hardware or ()
+    is_other_part = any(
+        piece.kind in ("pci", "block") and str(piece) not in listed for piece in device.hardware or ()
     )
-    return names < listed or names > listed or is_other_function
+    return names < listed or names > listed or is_other_part
 
 
 def is_contested(device: Device, offer: Offer, catalog: Catalog) -> bool:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from hardpoint.linux.devfs import device_files
 from hardpoint.linux.host import Host
 from hardpoint.linux.pci import PciFunction
-from hardpoint.linux.sysfs import device_path, link_target
+from hardpoint.linux.sysfs import device_path, link_target, whole_disk
 
 _BLOCK = "/sys/class/block"
 _UDEV_DATA = "/run/udev/data"
@@ -81,11 +81,6 @@ class InUse:
         if self._disks is None:
             self._disks = _disks_by_directory(self._host)
         return self._disks.get(directory, "")
-
-
-def whole_disk(host: Host, directory: str) -> str:
-    """The directory in sysfs of the disk that a block device is, or that it is a partition of."""
-    return posixpath.dirname(directory) if host.exists(f"{directory}/partition") else directory
 
 
 def _disks_by_directory(host: Host) -> dict[str, str]:

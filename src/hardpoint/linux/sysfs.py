@@ -1,6 +1,7 @@
 """What sysfs says of any device."""
 
 import os
+import re
 import stat
 
 from hardpoint.linux.host import Host, is_recording, root_of, watch_set_of
@@ -58,3 +59,23 @@ def text_in(host: Host, directory: str, name: str) -> str:
             return file.readall().decode(errors="replace").strip()
     except OSError:
         return ""
+
+
+def whole_disk(host: Host, directory: str) -> str:
+    """The directory of the disk that a block device is, or that it is a partition of."""
+    return directory.rpartition("/")[0] if host.exists(f"{directory}/partition") else directory
+
+
+def disks_behind(host: Host, directory: str) -> list[str]:
+    """The directories of the disks that a partition or a pass-through file, such as /dev/sg0, leads to."""
+    above, _, name = directory.rpartition("/")
+    if above.endswith(("/scsi_generic", "/bsg")):
+        return host.glob(f"{above.rpartition('/')[0]}/block/*")
+    if above.endswith("/nvme"):  # It is a controller. With multipath, its disks are hidden twins.
+        names = {
+            re.sub(r"c[0-9]+n", "n", disk) for disk in host.listdir(directory) if disk.startswith("nvme")
+        }
+        return [f"/sys/class/block/{disk}" for disk in sorted(names)]
+    if re.fullmatch(r"ng[0-9]+n[0-9]+", name):
+        return [f"/sys/class/block/nvme{name[2:]}"]
+    return [above] if name[-1:].isdigit() and host.exists(f"{directory}/partition") else []

@@ -34,13 +34,19 @@ _CHECKS_PER_TIMEOUT = 5
 
 
 def held_for_scan(snapshot: Snapshot, key: str) -> Held:
-    """With what each ID stands for, in the resources that have a holder."""
+    """With what each ID stands for, in the resources that have a holder or are of PCI functions."""
     hardware: dict[DeviceKey, tuple[Hardware, ...]] = {}
     for resource in {resource for resource, _ in snapshot.held.devices}:
         offer = snapshot.offers.get(resource)
         if offer and offer.key == key:
             for id, device in offer.devices.items():
                 hardware[resource, id] = (device.hardware or ()) if offer.present(id) else ()
+    for resource, offer in snapshot.offers.items():
+        # A PCI function's ID is its address, which means the same also after it has been away.
+        for device in offer.resource.devices if offer.key == key else ():
+            if function_of(device.hardware or ()) != device.id:
+                break
+            hardware[resource, device.id] = device.hardware or ()
     for allocation in snapshot.allocations:
         if not allocation.admin:
             hardware[allocation.device] = allocation.present_hardware

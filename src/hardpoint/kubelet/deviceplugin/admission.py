@@ -15,6 +15,8 @@ from hardpoint.controllers.stored import StateKeeper
 from hardpoint.core.allocations import Allocation
 from hardpoint.core.events import GivenAgain, KubeletConnected, StartAllowed
 from hardpoint.core.grants import ContainerRequest, grant_to_container, start_obstacle
+from hardpoint.core.snapshot import Offer
+from hardpoint.kubelet.deviceplugin.preference import prefer
 from hardpoint.kubelet.grant_files import cdi_use, names_files
 from hardpoint.kubelet.writer import GrantWriter
 from hardpoint.linux.containers import runs_cri_o
@@ -81,6 +83,19 @@ class Admissions:
         kubelet = kubelet_identity(self._options)
         if kubelet != self._core.state.kubelet:
             self._core.send(KubeletConnected(kubelet))
+
+    def preferred(self, offer: Offer, choice: wire.ContainerPreferredAllocationRequest) -> list[str]:
+        """The kubelet admits one container at a time, so a grant of a moment ago is likely this one's."""
+        state, now = self._core.state, uptime()
+        beside = {
+            piece
+            for allocation in state.holding
+            if now < allocation.admitting_until and allocation.resource != offer.resource.name
+            for piece in allocation.hardware
+        }
+        available = [id for id in choice.available_deviceIDs if id not in offer.statuses]
+        required, size = choice.must_include_deviceIDs, choice.allocation_size
+        return prefer(offer.devices, available, required, size, beside, state.attachments)
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> wire.ContainerAllocateResponse:
         """Raises HardpointError."""

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from hardpoint.api.model import Device, Hardware, natural_order
 
@@ -11,9 +11,18 @@ Groups = dict[Hardware, list[str]]  # The IDs of the free functions in each IOMM
 
 
 def prefer(
-    devices: Mapping[str, Device], available: Sequence[str], required: Sequence[str], size: int
+    devices: Mapping[str, Device],
+    available: Sequence[str],
+    required: Sequence[str],
+    size: int,
+    beside: Collection[Hardware] = (),
+    lent: Container[str] = (),
 ) -> list[str]:
-    """Up to `size` IDs, beginning with the required ones."""
+    """Up to `size` IDs, beginning with the required ones.
+
+    `beside` is what the container has just been given of other resources. `lent` are the IDs of devices that
+    have not been taken back from their last pods.
+    """
     required = list(dict.fromkeys(required))
     begun = [devices[device_id] for device_id in required if device_id in devices]
     free_ids = (devices.keys() & available) - set(required)
@@ -22,9 +31,15 @@ def prefer(
     # The other devices do not count, since a holder's ID that has left the config is listed with no hardware.
     if all(_is_function(device) for device in (*begun, *free)):
         # The kubelet frees a function when its pod ends, which can be long before its interface is back.
-        chosen = _pack_functions(begun, [device for device in free if not _is_away(device)], wanted)
-        away = [device for device in free if _is_away(device)]
-        return required + chosen + _pack_functions(begun, away, wanted - len(chosen))
+        away = {device.id for device in free if device.id in lent or _is_away(device)}
+        # A card's other functions are of no use to any other pod, and another card's would withhold that.
+        companions = [device for device in free if _group_of(device) in beside]
+        chosen = [device.id for device in companions[: max(wanted, 0)]]
+        begun += companions
+        for is_away in (False, True):
+            rest = [device for device in free if (device.id in away) == is_away and device.id not in chosen]
+            chosen += _pack_functions(begun, rest, wanted - len(chosen))
+        return required + chosen
     replicas = Counter(device.grant.host_paths for device in devices.values())
     return required + _spread_replicas(begun, free, wanted, replicas)
 

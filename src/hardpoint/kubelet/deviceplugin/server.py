@@ -16,7 +16,6 @@ from hardpoint.clients.proto import deviceplugin_pb2 as wire
 from hardpoint.controllers.node.connection import Told
 from hardpoint.core.snapshot import Listing, Offer
 from hardpoint.kubelet.deviceplugin.admission import Admissions
-from hardpoint.kubelet.deviceplugin.preference import prefer
 
 log = logging.getLogger(__name__)
 
@@ -131,9 +130,8 @@ class DevicePluginServer:
     ) -> wire.PreferredAllocationResponse:
         reply, offer = wire.PreferredAllocationResponse(), self.offer
         for choice in request.container_requests:
-            available = [id for id in choice.available_deviceIDs if id not in offer.statuses]
             try:
-                ids = prefer(offer.devices, available, choice.must_include_deviceIDs, choice.allocation_size)
+                ids = self._admissions.preferred(offer, choice)
             except Exception:  # It is only a hint, while an error would fail the pod.
                 log.exception("%s: no preferred allocation", self.name)
                 ids = []

@@ -224,6 +224,11 @@ class Executor:
         sandbox = await self._runtime.sandbox(attach.sandbox)
         if sandbox:  # A pod on the node's network sees its devices where they are.
             await self._attach(attach, sandbox)
+            return
+        for offer, device in attach.devices.values():
+            obstacle = offer.provider.host_network_obstacle()
+            if obstacle:
+                raise HardpointError(f"{device.id} {obstacle}")
 
     async def _until_released(self, records: Collection[AttachmentRecord]) -> None:
         deadline = time.monotonic() + RETURN_SECONDS

@@ -13,12 +13,13 @@ from hardpoint.api.file_finder import FileFinder
 from hardpoint.api.hardware import hardware_at
 from hardpoint.api.model import Device, Hardware, Held, Resource, Scan, check_resource_name
 from hardpoint.linux.host import Host
+from hardpoint.linux.in_use import REMEDY, InUse
 from hardpoint.providers.files.cards import Cards
 from hardpoint.providers.files.groups import MAX_COUNT, Group, Settings
 from hardpoint.providers.files.paths import idle_directories, path_unit, unmatched, zipped
 from hardpoint.providers.files.short import PathForm, PresetForm, UsbForm
 from hardpoint.providers.files.units import Holders, Look, Unit
-from hardpoint.providers.files.usb import usb_units
+from hardpoint.providers.files.usb import BusVariable, usb_units
 
 _REGROUPED = "its files are grouped differently now, and its pod keeps them"
 # One for the node, and needed beside each device of their kind.
@@ -60,7 +61,9 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
         devices: dict[str, Device] = {}
         missing: list[str] = [] if self.groups else ["it has no preset, path, usb or groups"]
         warnings = [spec.warning for group in self.groups for spec in group.paths if spec.warning]
-        for unit, holders in _distinct(self._units(host, held, missing)):
+        withdrawn: dict[str, str] = {}
+        free = self._not_in_use(self._units(host, held, missing), host, withdrawn)
+        for unit, holders in _distinct(free, warnings):
             if len(devices) > MAX_COUNT:
                 break  # The agent refuses a list this long, so the rest would only cost memory.
             warnings += idle_directories(unit.grant, host)
@@ -75,13 +78,35 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
                 files=unit.files,
             )
             devices |= {id: replace(device, id=id) for id in holders.ids(unit.identity)}
+        left_out = _summary(withdrawn.values())
+        warnings += left_out
+        missing += [] if devices else left_out
+        withdrawn = dict.fromkeys(self._regrouped(host, held, devices), _REGROUPED) | withdrawn
+        has_bus_nodes = any(spec.bus for group in self.groups for spec in group.usb)
+        environment = BusVariable(name) if has_bus_nodes else None
         old_socket = f"gdp-{base64.b64encode(name.encode()).decode()}-*.sock"
         return Scan(
-            [Resource(name, list(devices.values()), replaces=(old_socket,))],
+            [Resource(name, list(devices.values()), environment, replaces=(old_socket,))],
             warnings=[f"{name}: {warning}" for warning in dict.fromkeys(warnings)],
             missing={name: "; ".join(dict.fromkeys(missing))} if missing else {},
-            withdrawn=dict.fromkeys(self._regrouped(host, held, devices), _REGROUPED),
+            withdrawn=withdrawn,
         )
+
+    def _not_in_use(
+        self, units: Iterable[tuple[Unit, Holders]], host: Host, withdrawn: dict[str, str]
+    ) -> Iterator[tuple[Unit, Holders]]:
+        """Leaves out what the node itself uses, and says why in `withdrawn`, by ID."""
+        in_use = InUse(host)
+        for unit, holders in units:
+            paths = [] if self.allow_in_use else [node.host_path for node in unit.grant.nodes]
+            for path in paths:
+                use = in_use.behind_path(path)
+                if use:
+                    reason = f"{path} is not offered: it leads to {use}; {REMEDY}"
+                    withdrawn |= dict.fromkeys(holders.ids(unit.identity), reason)
+                    break
+            else:
+                yield unit, holders
 
     def _regrouped(self, host: Host, held: Held, found: Collection[str]) -> list[str]:
         """Held IDs that have gone though their files are untouched, as when a new match shifts the pairs."""
@@ -110,7 +135,7 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
                 matched = False
                 for chosen in group.find(host) if isinstance(group, Cards) else zipped(group.paths, host):
                     matched = True
-                    unit = path_unit(chosen, look, companions, uses_cdi, self.exclusive)
+                    unit = path_unit(chosen, look, companions, uses_cdi, self.exclusive, holders.copies > 1)
                     if isinstance(group, Cards):
                         unit = unit._replace(identity=group.identity(chosen))
                     yield unit, holders
@@ -133,18 +158,43 @@ def _granted_files(hardware: Iterable[Hardware]) -> set[tuple[str, int]]:
     return {(str(piece), piece.inode) for piece in hardware if piece.inode}
 
 
-def _distinct(units: Iterable[tuple[Unit, Holders]]) -> Iterator[tuple[Unit, Holders]]:
+def _summary(reasons: Iterable[str]) -> list[str]:
+    """One line for each thing that is in use, however many files lead to it."""
+    by_use: dict[str, str] = {}
+    for reason in reasons:
+        by_use.setdefault(reason.partition(" is not offered: ")[2], reason)
+    return list(by_use.values())
+
+
+def _reach(unit: Unit) -> frozenset[str]:
+    return frozenset(str(piece) for piece in unit.hardware if piece.kind != "usb")
+
+
+def _pieces(unit: Unit) -> frozenset[str]:
+    """A lone partition goes by its disk, which is the piece that has no file in the grant."""
+    disks = [
+        piece for piece in unit.hardware if piece.kind == "block" and not (piece.inode or piece.shareable)
+    ]
+    is_lone = len(unit.grant.nodes) == len(disks) == 1 and len(unit.hardware) == 2
+    return frozenset(map(str, disks)) if is_lone else _reach(unit)
+
+
+def _distinct(units: Iterable[tuple[Unit, Holders]], warnings: list[str]) -> Iterator[tuple[Unit, Holders]]:
     """Two names for the same files are one device: the first, unless pods hold it by another.
 
     Groups with different counts ask for different sharing, and stay apart.
     """
     by_files = defaultdict(list)
     for unit, holders in itertools.islice(units, MAX_COUNT + 2):
-        files = frozenset((piece.kind, piece.name) for piece in unit.hardware if piece.kind != "usb")
         mounts_beside = unit.grant.mounts if unit.grant.nodes else ()
-        by_files[files or unit.identity, holders.copies, mounts_beside].append((unit, holders))
+        by_files[_pieces(unit) or unit.identity, holders.copies, mounts_beside].append((unit, holders))
     for alike in by_files.values():
         held = {unit.identity for unit, holders in alike if len(alike) > 1 and holders.has(unit.identity)}
         first, _ = alike[0]
         kept = held or {first.identity}
+        if len(alike) > 1 and not any(_reach(unit) == _pieces(unit) for unit, _ in alike):
+            others = [unit.identity for unit, _ in alike if _reach(unit) != _reach(first)]
+            warnings += [
+                f"{other} and {first.identity} are of one disk, which has one holder" for other in others[:1]
+            ]
         yield from ((unit, holders) for unit, holders in alike if unit.identity in kept)

@@ -1,19 +1,16 @@
 """The long form of an entry, which every other form comes down to."""
 
-import re
-from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
-from hardpoint._util.shapes import Copies, Domain, shape
+from hardpoint._util.shapes import Copies, Domain, Env, check_env
 from hardpoint.api.model import EMPTY
 from hardpoint.api.provider import Provider
 from hardpoint.providers.files.paths import PathSpec
 from hardpoint.providers.files.usb import UsbSpec
 
 MAX_COUNT = 100_000  # of one entry's devices, which a glob multiplies
-_VARIABLE = r"[A-Za-z_][-A-Za-z0-9_.]*"
 
 Count = Annotated[Copies, Meta(description="How many containers may share each device")]
 
@@ -35,13 +32,8 @@ class Settings(Provider, frozen=True, kw_only=True):
 
     domain: Domain
     exclusive: bool = False  # while a pod holds one, no other resource hands out its hardware
-    env: Mapping[Annotated[str, shape(_VARIABLE)], Annotated[str, shape(r"[^\x00]*")]] = EMPTY
+    allow_in_use: bool = False  # It is offered even if it is the node's own disk or console.
+    env: Env = EMPTY
 
     def __post_init__(self) -> None:
-        for name, value in self.env.items():
-            if not re.fullmatch(_VARIABLE, name):
-                raise ValueError(
-                    f"env: {name[:60]!r} is not a variable's name; write one such as TZ or LIB_2"
-                )
-            if "\0" in value:
-                raise ValueError(f"env: {name} holds a NUL character; remove it")
+        check_env(self.env)

@@ -85,8 +85,9 @@ def path_unit(
     companions: Collection[str],
     cdi: bool,
     exclusive: bool,
+    shared: bool,
 ) -> Unit:
-    """`companions` has the patterns that are meant to go with several units."""
+    """`companions` has the patterns that are meant to go with several units. `shared` is by a count."""
     host = look.host
     nodes, mounts, problem = [], [], ""
     for spec, match in chosen:
@@ -101,13 +102,15 @@ def path_unit(
                 DeviceNode(path, target, spec.permissions or "mrw", moves=bool(file and file.hardware))
             )
     grant = Grant(tuple(nodes), tuple(mounts))
-    hardware = hardware_of(grant, host)
+    hardware = hardware_of(grant, host, shared)
     if exclusive:
         hardware = tuple(replace(piece, shareable=False, companion=False) for piece in hardware)
     common = [path for spec, path in chosen if spec.limit > 1 or spec.pattern in companions]
     if 0 < len(common) < len(chosen):
-        shared = {str(piece): replace(piece, companion=True) for piece in hardware_at(common, host)}
-        hardware = tuple(shared.get(str(piece), piece) for piece in hardware)
+        beside = {
+            str(piece): replace(piece, companion=True) for piece in hardware_at(common, host, shared=True)
+        }
+        hardware = tuple(beside.get(str(piece), piece) for piece in hardware)
     identity = "".join(path for _, path in chosen)
     return Unit(identity, grant, {}, problem, _numa_node(grant.host_paths, host), hardware)
 

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from hardpoint._util.shapes import PathOrEmpty, shape
 from hardpoint.api.hardware import behind, hardware_at, hardware_of, plug_of
-from hardpoint.api.model import DeviceNode, Grant, Hardware
+from hardpoint.api.model import Device, DeviceNode, Grant, Hardware
 from hardpoint.linux.host import Host
 from hardpoint.linux.usb import UsbDevice, usb_devices
 from hardpoint.providers.files.units import Holders, Look, Unit, check_mount_path, container_path
 
 HEX = r"(0[xX])?[0-9a-fA-F]{1,4}"
 _PORT = r"([1-9][0-9]*-[1-9][0-9]*(\.[1-9][0-9]*)*)?"
+_BUS_NODE = re.compile(r"/dev/bus/usb/([0-9]+)/([0-9]+)")
 # Each is one product's IDs before and after its firmware is loaded.
 _FIRMWARE = [
     {"1a6e:089a", "18d1:9302"},  # Coral USB Accelerator
@@ -83,6 +84,19 @@ class UsbSpec(Struct, frozen=True):
     def __str__(self) -> str:
         serial = f" with serial {self.serial}" if self.serial else ""
         return self.ids + serial + (f" at port {self.port}" if self.port else "")
+
+
+class BusVariable(Struct, frozen=True):
+    """A `Resource.environment`: the variable in which KubeVirt looks for a VM's USB devices."""
+
+    resource: str
+
+    def __call__(self, devices: Sequence[Device]) -> Mapping[str, str]:
+        paths = dict.fromkeys(path for device in devices for path in device.grant.host_paths)
+        matches = [_BUS_NODE.fullmatch(path) for path in paths]
+        addresses = [f"{int(match[1])}:{int(match[2])}" for match in matches if match]
+        name = "USB_RESOURCE_" + re.sub("[./]", "_", self.resource.upper())
+        return {name: ",".join(addresses)} if addresses else {}
 
 
 def usb_units(specs: Sequence[UsbSpec], look: Look, holders: Holders, missing: list[str]) -> Iterator[Unit]:

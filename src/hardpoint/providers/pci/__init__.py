@@ -36,6 +36,12 @@ class Pci(Settings, frozen=True):
     def pool_of(self, device: Device) -> PortPool:
         return PortPool(self.name, self.network or Network())
 
+    def host_network_obstacle(self) -> str:
+        """Otherwise the pod would have the function without its VLAN."""
+        return (
+            "gets its `vf` settings only in a pod without hostNetwork; remove one of them" if self.vf else ""
+        )
+
     def attach(
         self,
         host: Host,

@@ -43,7 +43,7 @@ class Files(NamedTuple):
     problem: str = ""
 
 
-class FileFinder:
+class FunctionFiles:
     """Finds functions' device files, for one scan."""
 
     def __init__(self, host: Host, follow: bool) -> None:

@@ -35,7 +35,7 @@ from hardpoint.ports.offers import (
 )
 from hardpoint.ports.provider import PortProvider
 from hardpoint.providers.pci.diagnosis import why_none_is_chosen
-from hardpoint.providers.pci.grants import VHOST_NET, Environment, FileFinder
+from hardpoint.providers.pci.grants import GROUPS, VHOST_NET, Environment, Files, FunctionFiles
 from hardpoint.providers.pci.settings import Settings
 from hardpoint.providers.selectors import Selector
 
@@ -58,7 +58,7 @@ class EntryScan:
         self._name = entry.resource
         self._matchers = entry.matchers()
         self._holders = holders_of(held)
-        self._finder = FileFinder(host, follow=not compat)
+        self._finder = FunctionFiles(host, follow=not compat)
         self._in_use = InUse(host)
         self._lost: dict[str, str] = {}
         self._warnings: set[str] = set()
@@ -217,6 +217,8 @@ class EntryScan:
         """What the entry adds to any function: its files, and what is wrong with them."""
         rdma_devices = function.rdma if selector.is_rdma else rdma.RdmaDevices()
         files = self._finder.files_of(function, rdma_devices.files)
+        if not (files.nodes or files.problem):
+            files = self._lost_files(function, selector)
         nodes = files.nodes + self._vhost_net() if selector.need_vhost_net else files.nodes
         problem = files.problem or self._driver_problem(function, selector, bool(files.nodes))
         problem = problem or self._vf_problem(function)
@@ -244,6 +246,20 @@ class EntryScan:
         if function.address in self._holders or function.address in self._held.attachments:
             return as_before_the_move(self._host, function, self._held, not self._entry.moves)
         return function
+
+    def _lost_files(self, function: PciFunction, selector: Selector) -> Files:
+        """Pods of a function that has had VFIO expect it. Its group stays listed, so the next scan knows."""
+        if selector.drivers or self._entry.moves or self._compat:
+            return Files()
+        before = self._held.hardware.get((self._name, function.address), ())
+        groups = tuple(piece for piece in before if piece.name.startswith(GROUPS))
+        if not (groups and function.driver):
+            return Files(hardware=groups)
+        problem = (
+            f"{function} is bound to {function.driver} now, so a pod would get no device file: "
+            f"bind it back, or add drivers: [{function.driver}] to its selector"
+        )
+        return Files(hardware=groups, problem=problem)
 
     def _needs_interface(self, function: PciFunction, selector: Selector) -> bool:
         if self._entry.moves:

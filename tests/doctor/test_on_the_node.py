@@ -166,7 +166,7 @@ async def test_a_providers_mistake_is_named(host, kubelet, fault, words):
         lambda _: {"careless": Careless}, None, settings | {"careless": {"fault": fault}}, {}
     ).load()
     report = await report_here(config)
-    assert words in " ".join(report.warnings + [each.cause for each in report.findings])
+    assert words in " ".join([*map(str, report.warnings), *(finding.cause for finding in report.findings)])
 
 
 async def test_status_shows_holders_and_a_device_that_was_lost_under_one(

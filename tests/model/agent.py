@@ -181,7 +181,7 @@ class Agent:
         node = self.node
         version, entries = node.checkpoint
         if version and not (self._checkpoint and self._checkpoint.version == version):
-            grants = [recorded_grant(entry, self.state.links) for entry in entries]
+            grants = [recorded_grant(entry, self.state.links, self._host()) for entry in entries]
             self._checkpoint = events.Checkpoint(version, grants)
         pods = node.pod_resources()
         listed = None if pods is None else pod_list(pods, self.options.node_name)

@@ -40,7 +40,7 @@ class HardwareId(Struct, frozen=True, order=True, omit_defaults=True, forbid_unk
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.usb, self.pci, self.path, self.id, self.disk))) != 1:
-            raise ValueError("give exactly one of usb, pci, path and id")
+            raise ValueError("give exactly one of usb, pci, disk, path and id")
         if self.usb and not re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{4}", self.usb):
             raise ValueError("usb is not VENDOR:PRODUCT in lower case")
         if self.path and not re.fullmatch(r"(/[^/\0]*){1,64}", self.path):

@@ -167,7 +167,6 @@ class StateKeeper:
         self._stored = stored
         self._core = core
         self._wanted = core.select(worth_storing)
-        self._saved: Restored | None = None if stored.has_records else self._wanted.value
         self._turn = Turns()
 
     async def run(self) -> None:
@@ -185,10 +184,6 @@ class StateKeeper:
     async def save(self) -> None:
         """Returns once the present state is on disk. Raises HardpointError or OSError."""
         self._core.latest()
-        if self._wanted.value != self._saved:
-            await self._turn.run(lambda: functools.partial(self._write, self._wanted.value))
-
-    def _write(self, wanted: Restored) -> None:
-        self._saved = None
-        self._stored.save(wanted)
-        self._saved = wanted
+        wanted = self._wanted.value
+        if wanted.allocations or wanted.cordons or self._stored.has_records:
+            await self._turn.run(lambda: functools.partial(self._stored.save, self._wanted.value))

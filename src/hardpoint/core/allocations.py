@@ -23,6 +23,10 @@ ContainerKey = tuple[str, str]  # the pod's UID and the container's name
 
 # The kubelet's list lags behind an allocation, and may be short just after its start.
 CONFIRM_SECONDS = 1
+# The longest that the kubelet is taken to need for one container's Allocate calls.
+ADMISSION_SECONDS = 5
+# The longest that a runtime is taken to need from reading a container's files to starting its process.
+START_SECONDS = 3
 
 
 class Phase(StrEnum):
@@ -164,6 +168,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def has_earlier_files(self) -> bool:
         return any(promise.earlier for promise in self.promises)
+
+    @property
+    def files_settle_at(self) -> float:
+        """Until then, a container that has an earlier file may have no process yet."""
+        return self.changed_at + START_SECONDS
 
     @cached_property
     def present_hardware(self) -> tuple[Hardware, ...]:

@@ -162,7 +162,7 @@ def _with_files(allocation: Allocation, event: events.FilesRead, now: float) -> 
 def _without_unused_files(allocation: Allocation, event: events.ContainersRead) -> Allocation:
     """Forgets the earlier files that no running container has. An unseen restart is not assumed."""
     pods_known = allocation.holders and all(holder.pod_uid for holder in allocation.holders)
-    is_fresh = event.asked_at >= allocation.changed_at
+    is_fresh = event.asked_at >= allocation.files_settle_at
     if event.started is None or not (allocation.has_earlier_files and pods_known and is_fresh):
         return allocation
     containers = allocation.containers or {key for key in event.started if key[0] in allocation.pod_uids}

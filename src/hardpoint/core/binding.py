@@ -21,7 +21,7 @@ from hardpoint.core.snapshot import Offer
 from hardpoint.core.state import State
 
 
-def bound(
+def bind(
     allocation: Allocation, catalog: Catalog, offer: Offer, device: Device, sources: Mapping[str, str]
 ) -> Allocation:
     """`sources` has the links that its grant names, by host path."""
@@ -112,7 +112,8 @@ def with_recorded_grant(allocation: Allocation, recorded: Sequence[RecordedGrant
     for source in dict.fromkeys(node.host_path for node in nodes):
         path = targets.get(source, source)
         promise = remembered.get(path) or Promise(source, path, away=not path)
-        promises.append(replace(promise, source=source, direct=source not in targets))
+        witnessed = any(source in grant.witnessed for grant in recorded)
+        promises.append(replace(promise, source=source, direct=source not in targets, witnessed=witnessed))
     ours = allocation.ours or owned or bool(targets)
     return replace(allocation, grant=Grant(nodes), promises=tuple(promises), owned=owned, ours=ours)
 
@@ -175,12 +176,16 @@ def _adopted(state: State, allocation: Allocation, device: Device, now: float) -
         named = {node.host_path for node in grant.nodes}
         sources = {path: link for path, link in sources.items() if link in named}
         owned = allocation.owned if allocation.grant.nodes else offer.container_owns
-        if not all(sources.get(path, path) in named for path in device.files if path not in _mounted(device)):
-            # The entry has been edited since the grant, so the recorded paths are all there is to go by.
+        paths = device.files.keys() - _mounted(device)
+        was_edited = not all(sources.get(path, path) in named for path in paths)
+        witnessed = {promise.path for promise in allocation.promises if promise.witnessed}
+        has_moved = not witnessed <= {file.path for file in device.files.values()}
+        if was_edited or has_moved:
+            # The ID no longer says what was granted, so the recorded paths are all there is to go by.
             return replace(allocation, ours=True, bound=True, hardware=_beside_files(device))
     if grant is None:
         return replace(allocation, hardware=device.hardware or ())
-    fresh = bound(replace(allocation, grant=grant, owned=owned), state.catalog, offer, device, sources)
+    fresh = bind(replace(allocation, grant=grant, owned=owned), state.catalog, offer, device, sources)
     promises = [_with_history(promise, allocation.promises, now) for promise in fresh.promises]
     return replace(fresh, promises=tuple(promises), changed_at=now)
 

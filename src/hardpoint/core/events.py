@@ -78,6 +78,7 @@ class RecordedGrant(Struct, frozen=True):
     ids: tuple[str, ...]
     nodes: tuple[DeviceNode, ...] = ()
     link_targets: Mapping[str, str] = EMPTY  # for each of the agent's links in it; empty if that has gone
+    witnessed: frozenset[str] = frozenset()  # Nothing has been replugged since these links were written.
     owned: bool = False  # These two are as in Allocation.
     by_cdi: bool = False
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from hardpoint._util.errors import HardpointError
 from hardpoint.api.conditions import Kind
 from hardpoint.api.model import Device, Grant, merge
-from hardpoint.core.allocations import Allocation, Phase
-from hardpoint.core.binding import bound, links_for, request_grant, with_links
+from hardpoint.core.allocations import ADMISSION_SECONDS, Allocation, Phase
+from hardpoint.core.binding import bind, links_for, request_grant, with_links
 from hardpoint.core.claims import Claimed, ClaimRecord
 from hardpoint.core.derive import while_admitting
 from hardpoint.core.events import Granted
@@ -26,9 +26,6 @@ from hardpoint.core.names import name_of, name_of_allocation
 from hardpoint.core.offers import Excuse, build_offers, is_in_the_way, who_has
 from hardpoint.core.snapshot import Offer, Snapshot
 from hardpoint.core.state import State
-
-# The longest that the kubelet is taken to need for one container's Allocate calls.
-ADMISSION_SECONDS = 5
 
 
 class RefusedError(HardpointError):
@@ -82,7 +79,7 @@ def grant_to_container(
         kubelet=state.kubelet,
     )
     allocations = [
-        bound(replace(allocation, id=device.id), state.catalog, offer, device, links) for device in devices
+        bind(replace(allocation, id=device.id), state.catalog, offer, device, links) for device in devices
     ]
     return Granted(allocations), grant
 
@@ -174,9 +171,8 @@ def grant_to_claim(state: State, snapshot: Snapshot, uid: str, record: ClaimReco
     requests = dict.fromkeys((claimed.request, claimed.resource) for claimed in new)
     grants = {key: request_grant(snapshot.offers[key[1]], record, key[0]) for key in requests}
     for request in {request for request, _ in requests}:
-        merge(
-            grant for key, grant in grants.items() if key[0] == request
-        )  # This raises if two paths collide.
+        # This raises if two paths collide.
+        merge(grant for key, grant in grants.items() if key[0] == request)
     allocations = []
     for claimed in new:
         offer = snapshot.offers[claimed.resource]
@@ -193,7 +189,7 @@ def grant_to_claim(state: State, snapshot: Snapshot, uid: str, record: ClaimReco
             grant=grants[claimed.request, claimed.resource],
             owned=offer.container_owns,
         )
-        allocations.append(bound(allocation, state.catalog, offer, offer.devices[claimed.id], {}))
+        allocations.append(bind(allocation, state.catalog, offer, offer.devices[claimed.id], {}))
     return Granted(allocations)
 
 

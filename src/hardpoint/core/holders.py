@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from hardpoint.api.model import dra_device_name
 from hardpoint.core.allocations import (
+    ADMISSION_SECONDS,
     CONFIRM_SECONDS,
     Allocation,
     DeviceKey,
@@ -30,7 +31,6 @@ from hardpoint.core.events import (
     ClaimsRead,
     GivenAgain,
     KubeletAsked,
-    PodList,
     RecordedGrant,
 )
 from hardpoint.core.state import State
@@ -120,8 +120,8 @@ class _PluginMatcher:
             return (
                 allocation.after(Fact.LISTED, self._now) if allocation.phase is Phase.GRANTED else allocation
             )
-        pods = self._possible_pods(allocation, self._event.listed)
-        if not pods:
+        pods = self._possible_pods(allocation)
+        if self._event.listed.pods.isdisjoint(pods):
             return self._absent(allocation, mention)
         namespace, pod = pods[0] if len(pods) == 1 else ("", "")
         holder = replace(unnamed, namespace=namespace, pod=pod)
@@ -148,16 +148,18 @@ class _PluginMatcher:
             allocation = replace(allocation, kubelet=self._event.kubelet, admitted_at=admitted_at)
         return allocation.after(Fact.LISTED, self._now)
 
-    def _possible_pods(self, allocation: Allocation, listed: PodList) -> tuple[PodName, ...]:
+    def _possible_pods(self, allocation: Allocation) -> tuple[PodName, ...]:
         """The pods that may have this device in an init container, which PodResources leaves out."""
         if any(holder.container for holder in allocation.holders):
             return ()
         by_other_devices = [self._names[uid] for uid in allocation.pod_uids if uid in self._names]
         candidates = by_other_devices or list(allocation.possible_pods)
         if not candidates and allocation.phase is Phase.GRANTED and allocation.granted_at:
-            first_seen = self._state.pods_first_seen
-            candidates = [name for name, seen in first_seen.items() if seen >= allocation.granted_at]
-        return tuple(sorted(listed.pods.intersection(candidates)))
+            # The kubelet lists a pod from the start of its admission.
+            earliest = allocation.granted_at - ADMISSION_SECONDS
+            recent = {name for name, seen in self._state.pods_first_seen.items() if seen >= earliest}
+            candidates = list(recent - {name for uid, name in self._names.items() if uid})
+        return tuple(sorted(candidates))
 
     def _absent(self, allocation: Allocation, mention: _Mention) -> Allocation:
         listed = self._event.listed

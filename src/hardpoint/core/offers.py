@@ -140,7 +140,7 @@ def _withheld(
 ) -> dict[str, Condition]:
     withheld = dict(_through_other_api(offer, allocations))
     # The ID of a holder that is stopping is a place that it still has.
-    in_place = {mark.allocation.id for mark in footprints if mark.listed and mark.own is offer}
+    in_place = {held.allocation.id for held in footprints if held.listed and held.own is offer}
     unavailable = {allocation.id for allocation in allocations if allocation.is_active} | in_place
     unavailable.update(withheld)
     for footprint in footprints:

@@ -35,6 +35,7 @@ class Promise(Struct, frozen=True, omit_defaults=True):
     source: str  # the host path in the grant, which may be one of the agent's links
     path: str  # the host path that the device had for it at the time of the grant
     direct: bool = False  # The runtime opens `path` by itself, so no other path can serve.
+    witnessed: bool = False  # It was adopted, and its link proved that `path` still had the granted hardware.
     hardware: HardwareId | None = None  # It is None for a file that is followed by its path.
     role: str = ""
     last: DeviceFile | None = None  # It is None until the host has been read.
@@ -111,9 +112,10 @@ def link_target(file: DeviceFile) -> str:
     return f"{file.witness}{_UP_TO_ROOT}{file.path}" if file.witness else file.path
 
 
-def path_behind(target: str) -> str:
-    """The file's own path in a link's target."""
-    return target.rpartition(_UP_TO_ROOT)[2]
+def split_target(target: str) -> tuple[str, str]:
+    """A link's witness, which is empty if it has none, and the file's own path."""
+    witness, _, path = target.rpartition(_UP_TO_ROOT)
+    return witness, path
 
 
 def is_numbered(container_path: str) -> bool:

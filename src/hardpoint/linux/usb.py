@@ -19,6 +19,7 @@ _KINDS = {
     "input": ("/dev/input", r"event\d+"),
 }
 _MAX_STRING = 64
+_NAME_SECONDS = 2
 _LISTING_SECONDS = 0.25  # This is shorter than the wait for the second scan that follows each change.
 
 
@@ -35,21 +36,17 @@ class UsbDevice:
     @property
     def serial(self) -> str:
         """It is read only when asked for, since the read blocks while a device does not answer."""
-        return self._string("serial")
+        return _read_serial(self._root, self.port, self.node, self._plugged_at)
 
     @property
     def title(self) -> str:
         """What it calls itself, such as "Sonoff Zigbee 3.0 at port 1-2"."""
-        maker = " ".join(self._string("manufacturer").split())[:_MAX_STRING]
-        name = " ".join(self._string("product").split())[:_MAX_STRING]
+        maker, name = _read_names(self._root, self.port, self.node, self._plugged_at)
         if not name:
             name = f"USB device {self.vendor}:{self.product}"
         elif maker and maker.split()[0].lower() not in name.lower():
             name = f"{maker} {name}"
         return f"{name} at port {self.port}"
-
-    def _string(self, name: str) -> str:
-        return _read_once(self._root, f"{_DEVICES}/{self.port}/{name}", self.node, self._plugged_at)
 
     def nodes(self, host: Host, kind: NodeKind, interface: int | None = None) -> list[str]:
         """Its device files, in interface order, and none of a device behind it if it is a hub."""
@@ -76,9 +73,25 @@ class UsbDevice:
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_once(root: str, path: str, *plug: object) -> str:
-    """Each string is read once for each plug, so that a device which hangs later holds up no scan."""
-    return Host(root).read(path) or ""
+def _read_serial(root: str, port: str, *plug: object) -> str:
+    """It is read once for each plug, so that a device which hangs later holds up no scan."""
+    return Host(root).read(f"{_DEVICES}/{port}/serial") or ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_names(root: str, port: str, *plug: object) -> tuple[str, str]:
+    """Its maker and its product. They are only for people, so a device that does not answer goes without."""
+    names = {"manufacturer": "", "product": ""}
+
+    def read() -> None:
+        for key in names:
+            text = Host(root).read(f"{_DEVICES}/{port}/{key}") or ""
+            names[key] = " ".join(text.split())[:_MAX_STRING]
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    reader.join(_NAME_SECONDS)
+    return names["manufacturer"], names["product"]
 
 
 _listing_lock = threading.Lock()

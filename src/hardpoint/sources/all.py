@@ -11,7 +11,7 @@ from hardpoint.config import Options
 from hardpoint.loop import CoreLoop
 from hardpoint.sources.containers import Containers
 from hardpoint.sources.files import PromisedFiles
-from hardpoint.sources.kubelet import Kubelet
+from hardpoint.sources.kubelet import KubeletSource
 from hardpoint.sources.scans import Scans
 
 
@@ -19,7 +19,7 @@ class Sources:
     def __init__(self, options: Options, watcher: Watcher, core: CoreLoop) -> None:
         self._core = core
         self.scans = Scans(options, watcher, core)
-        self.kubelet = Kubelet(options, watcher, core)
+        self.kubelet = KubeletSource(options, watcher, core)
         self.files = PromisedFiles(options, watcher, core)
         self.containers = Containers(options.host_root, core)
 

@@ -49,7 +49,7 @@ class Containers:
         questions = self._questions.value
         if not questions:
             return None
-        if not (questions <= self._answered and await self._all_still_run()):
+        if not (questions <= self._answered and self._files_had_settled() and await self._all_still_run()):
             asked_at = uptime()
             event, processes = await in_daemon_thread(lambda: read_containers(self._host_root, asked_at))
             pod_uids = {uid for _, _, uids in questions for uid in uids}
@@ -58,6 +58,12 @@ class Containers:
             self._core.send(event)
         stopping = any(held.phase is Phase.TERMINATING for held in self._core.snapshot.value.allocations)
         return _STOPPING_POLL_SECONDS if stopping else _POLL_SECONDS
+
+    def _files_had_settled(self) -> bool:
+        """Whether the last reading is late enough to show each container that has an earlier file."""
+        state = self._core.state
+        changed = (allocation for allocation in state.all_allocations if allocation.has_earlier_files)
+        return all(state.containers.asked_at >= allocation.files_settle_at for allocation in changed)
 
     async def _all_still_run(self) -> bool:
         watched = self._watched

@@ -90,9 +90,8 @@ def device_list(offers: Mapping[str, Offer], records: Mapping[str, CordonRecord]
     for name, offer in sorted(offers.items()):
         replicas = defaultdict(list)
         for device in offer.resource.devices:
-            own_id = (
-                "" if device.hardware else device.id
-            )  # With no hardware, nothing says that two are alike.
+            # With no hardware, nothing says that two are alike.
+            own_id = "" if device.hardware else device.id
             replicas[_likeness(device), offer.present(device.id), own_id].append(device)
         for (_, present, _), devices in replicas.items():
             ids = [device.id for device in devices]

@@ -24,9 +24,9 @@ from hardpoint.clients.proto.podresources_pb2 import PodResources
 from hardpoint.config import Options
 from hardpoint.core.allocations import CONFIRM_SECONDS, Holder, Phase
 from hardpoint.core.events import Checkpoint, ClaimInUse, KubeletAsked, PodList, RecordedGrant
-from hardpoint.core.promises import path_behind
+from hardpoint.core.promises import split_target
 from hardpoint.core.snapshot import Snapshot
-from hardpoint.linux.host import uptime, watch_set_for
+from hardpoint.linux.host import Host, uptime, watch_set_for
 from hardpoint.loop import CoreLoop
 
 log = logging.getLogger(__name__)
@@ -70,14 +70,18 @@ def pod_list(pods: Sequence[PodResources], node_name: str) -> PodList:
     return PodList(frozenset((pod.namespace, pod.name) for pod in pods), devices, claims, synced)
 
 
-def recorded_grant(entry: PodDevicesEntry, links: str) -> RecordedGrant:
+def recorded_grant(entry: PodDevicesEntry, links: str, host: Host) -> RecordedGrant:
     """Blocks."""
     response = entry.response
     nodes = tuple(
         DeviceNode(spec.host_path, spec.container_path, spec.permissions) for spec in response.devices
     )
     ours = [node.host_path for node in nodes if node.host_path.startswith(f"{links}/")]
-    targets = {link: path_behind(os.readlink(link)) if os.path.islink(link) else "" for link in ours}
+    paths, witnessed = {}, set()
+    for link in ours:
+        witness, paths[link] = split_target(os.readlink(link) if os.path.islink(link) else "")
+        if witness and host.exists(witness):
+            witnessed.add(link)
     uses = {cdi_names.use_of(device.name) for device in response.cdi_devices}
     return RecordedGrant(
         entry.pod_uid,
@@ -85,7 +89,8 @@ def recorded_grant(entry: PodDevicesEntry, links: str) -> RecordedGrant:
         entry.resource_name,
         tuple(entry.ids),
         nodes,
-        targets,
+        paths,
+        frozenset(witnessed),
         owned=cdi_names.Use.OWNER in uses,
         by_cdi=cdi_names.Use.ALONE in uses,
     )
@@ -119,7 +124,7 @@ def is_kubelet_needed(snapshot: Snapshot) -> bool:
     return snapshot.ready and bool(snapshot.offers or any(held.ours for held in snapshot.allocations))
 
 
-class Kubelet:
+class KubeletSource:
     def __init__(self, options: Options, watcher: Watcher, core: CoreLoop) -> None:
         self._options = options
         self._watcher = watcher
@@ -221,13 +226,13 @@ class Kubelet:
             return None
         if self._checkpoint and self._checkpoint.version == version:
             return self._checkpoint
-        links = self._core.state.links
+        links, host = self._core.state.links, Host(self._options.host_root)
 
         def read() -> Checkpoint | None:
             entries = read_checkpoint(self._options.plugin_directory)
             if entries is None:
                 return None
-            return Checkpoint(version, [recorded_grant(entry, links) for entry in entries])
+            return Checkpoint(version, [recorded_grant(entry, links, host) for entry in entries])
 
         try:
             self._checkpoint = await in_daemon_thread(read)

@@ -26,22 +26,24 @@ class WrongHardwareStopper:
         self._runtime = runtime
         self._tell = tell
         self._cases = core.select(lambda snapshot: snapshot.wrong_hardware)
-        self._handled: frozenset[WrongHardware] = frozenset()
+        self._recheck = Backoff(0.25, 60)
+        self._cases.listen(self._recheck.reset)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             name = "stopping containers that have the wrong hardware"
             await reconcile(name, self._step, on=[self._cases], backoff=Backoff(0.5, 5))
 
-    async def _step(self) -> None:
-        self._handled &= self._cases.value
+    async def _step(self) -> float | None:
+        """It looks again while a case lasts, since its container may have been about to start."""
         by_container: dict[tuple[str, str], list[WrongHardware]] = {}
-        for case in sorted(self._cases.value - self._handled):
+        for case in sorted(self._cases.value):
             by_container.setdefault(case.container, []).append(case)
         # A hub reset hits several containers, and none must wait for another.
         outcomes = await asyncio.gather(*map(self._stop, by_container.values()), return_exceptions=True)
         for error in filter(None, outcomes):
             raise error
+        return self._recheck.next() if by_container else None
 
     async def _stop(self, cases: list[WrongHardware]) -> None:
         """`cases` are of one container."""
@@ -58,4 +60,3 @@ class WrongHardwareStopper:
             )
             log.warning("%s: %s", case.holder, message)
             self._tasks.create_task(self._tell(case.holder, message))
-        self._handled |= frozenset(cases)

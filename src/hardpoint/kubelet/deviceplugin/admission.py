@@ -146,9 +146,8 @@ class Admissions:
         if any(map(names_files, self._allocations(resource, ids))):
             await self._writer.write_resource(resource)
         if moving:
-            with contextlib.suppress(
-                HardpointError
-            ):  # Its keeper reports that, and devices are served without it.
+            # The keeper reports a failure, and devices are served without the file.
+            with contextlib.suppress(HardpointError):
                 await self._keeper.save()
 
     def _allocations(self, resource: str, ids: Sequence[str]) -> list[Allocation]:

@@ -16,7 +16,7 @@ from hardpoint.kubelet.deviceplugin.registration import Registration
 from hardpoint.kubelet.deviceplugin.server import DevicePluginServer
 from hardpoint.kubelet.writer import GrantWriter
 from hardpoint.loop import CoreLoop
-from hardpoint.sources.kubelet import Kubelet
+from hardpoint.sources.kubelet import KubeletSource
 
 
 class Manager:
@@ -24,7 +24,7 @@ class Manager:
         self,
         options: Options,
         core: CoreLoop,
-        kubelet: Kubelet,
+        kubelet: KubeletSource,
         directory: PluginDirectory,
         writer: GrantWriter,
         admissions: Admissions,
@@ -92,9 +92,8 @@ class Manager:
 
         async def write_files(current: Listing) -> None:
             if current.offer.has_grant_files:
-                with contextlib.suppress(
-                    HardpointError, OSError
-                ):  # The writer has made its devices unhealthy.
+                # After a failure, the writer makes its devices unhealthy.
+                with contextlib.suppress(HardpointError, OSError):
                     await self._writer.write_resource(name)
             await info.keep(current.offer)
 

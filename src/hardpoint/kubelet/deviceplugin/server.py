@@ -29,9 +29,8 @@ def list_message(listing: Listing) -> wire.ListAndWatchResponse:
         entry = message.devices.add(
             ID=device.id, health="Unhealthy" if device.id in listing.unhealthy else "Healthy"
         )
-        if (
-            device.numa_node is not None and device.numa_node >= 0
-        ):  # An empty topology would mean "fits nowhere".
+        # An empty topology would mean "fits nowhere".
+        if device.numa_node is not None and device.numa_node >= 0:
             entry.topology.nodes.add(ID=device.numa_node)
     return message
 

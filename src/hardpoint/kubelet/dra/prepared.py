@@ -26,7 +26,7 @@ from hardpoint.kubelet.dra.allocation import claim_record, reserved_for
 from hardpoint.kubelet.dra.store import ClaimStore
 from hardpoint.linux.host import watch_set_for
 from hardpoint.loop import CoreLoop
-from hardpoint.sources.kubelet import Kubelet
+from hardpoint.sources.kubelet import KubeletSource
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class PreparedClaims:
         self,
         options: Options,
         core: CoreLoop,
-        kubelet: Kubelet,
+        kubelet: KubeletSource,
         store: ClaimStore,
         clients: Latest[Client | None],
     ) -> None:

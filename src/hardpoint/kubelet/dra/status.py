@@ -31,9 +31,8 @@ class ClaimStatus:
         self._clients = clients
         self._wanted = core.select(lambda snapshot: _wanted(pool, snapshot))
         self._last_wanted: Mapping[str, _Wanted] = {}
-        self._settled: dict[
-            str, _Wanted
-        ] = {}  # by UID: as written, for claims whose devices are all in a pod
+        # By UID: as written, for claims whose devices are all in a pod.
+        self._settled: dict[str, _Wanted] = {}
         self._poll = Backoff(2, 60)
 
     async def run(self) -> None:
@@ -70,9 +69,8 @@ class ClaimStatus:
         if not (claim and claim["metadata"]["uid"] == uid and (claim.get("status") or {}).get("allocation")):
             return
         pods = reserved_for(claim)
-        if (
-            pods and pods != record.pods
-        ):  # The kubelet prepares a claim once, however many pods have it in turn.
+        # The kubelet prepares a claim once, however many pods have it in turn.
+        if pods and pods != record.pods:
             await self._prepared.set_pods(uid, pods)
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         existing = claim["status"].get("devices") or ()

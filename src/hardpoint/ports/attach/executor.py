@@ -23,7 +23,7 @@ from hardpoint.loop import CoreLoop
 from hardpoint.ports.attach.health import AttachmentHealth
 from hardpoint.ports.attach.plan import Attach, Move, NodeState, plan, plan_sandbox, plan_start
 from hardpoint.ports.attach.records import AttachmentRecord, Kinds, describe, release, state_file
-from hardpoint.sources.kubelet import Kubelet
+from hardpoint.sources.kubelet import KubeletSource
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class _Announced(NamedTuple):
 
 
 class Executor:
-    def __init__(self, options: Options, core: CoreLoop, kubelet: Kubelet, kinds: Kinds) -> None:
+    def __init__(self, options: Options, core: CoreLoop, kubelet: KubeletSource, kinds: Kinds) -> None:
         self._options = options
         self._core = core
         self._kubelet = kubelet

@@ -116,7 +116,7 @@ def usb_units(specs: Sequence[UsbSpec], look: Look, holders: Holders, missing: l
         sticks = {device: _stick(spec, device, look.host) for device in matches}
         interface = "" if spec.interface is None else f":interface:{spec.interface}"
         if spec.port or (spec.bus and len(bus_models) > 1):
-            models = bus_models if spec.bus else spec.every_id
+            models = bus_models if spec.bus else {other.ids for other in specs if other.port == spec.port}
             prefix = f"usb{interface}"
             yield from (_known_by_port(prefix, unit, stick, models, look) for stick, unit in sticks.items())
         else:

@@ -54,7 +54,7 @@ soak: $(VENV)/dev.installed
 soak-cluster: $(VENV)/dev.installed
 	tests/cluster/lab-cluster install
 	$(BIN)/pytest tests/cluster/test_faults.py tests/cluster/test_port_moves.py tests/cluster/test_port_network.py tests/cluster/test_dra_ports.py --soak --timeout 3600 $(ARGS)
-	$(BIN)/pytest tests/cluster/soak_churn.py
+	$(BIN)/pytest tests/cluster/soak_cpu.py tests/cluster/soak_churn.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -68,8 +68,9 @@ def state_of(item):
 def container(lab, name):
     """Its ID and its number of restarts, or None while it is not running."""
     status = lab.get("pod", name)["status"]
+    assert status["phase"] == "Running", status.get("message")
     (app,) = status["containerStatuses"]
-    if status["phase"] != "Running" or "running" not in app["state"]:
+    if "running" not in app["state"]:
         return None
     return app["containerID"], app["restartCount"]
 

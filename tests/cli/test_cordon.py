@@ -106,6 +106,8 @@ async def test_cordons_outlast_a_spoilt_annotation_and_a_restart_without_the_api
     await laptop.start()
     await kubelet.until_allocatable(STICK, 3)
     await asyncio.gather(*(laptop("cordon", f"/dev/ttyUSB{minor}") for minor in (0, 1)))
+    # A warning that lasts only until the next scan shows nowhere but in the log.
+    assert "is not found" not in laptop.agent.log()
     first, _ = sorted(laptop.cordons, key=laptop.cordons.get)
     laptop.annotate({first: '{"device": "x", "hardware": [{"path": "x"}]}', "cordon.hardpoint/mine": "yes"})
     await eventually(

@@ -171,13 +171,18 @@ class Cordons(Struct, frozen=True):
                 if any(map(hardware.covers, stated_hardware(name, device) + last_known_hardware(device))):
                     yield (name, device.id), None
 
-    def warnings(self, scanned: bool) -> Iterator[str]:
+    def warnings(self, scanned: bool, providers: Collection[str]) -> Iterator[str]:
         for key, error in self.errors.items():
             effect = f"{self.by_key[key]} stays cordoned" if key in self.by_key else "it cordons nothing"
             yield f"cordon: the Node's annotation {key} is not valid, so {effect}: {printable(error)}"
         for key, cordon in self.by_key.items():
-            if scanned and not self._devices_of(cordon):
+            if scanned and self._was_looked_for(cordon, providers) and not self._devices_of(cordon):
                 yield f"cordon: {cordon} is not found, and stays cordoned by {key}: {cordon.message}"
+
+    def _was_looked_for(self, cordon: Cordon, providers: Collection[str]) -> bool:
+        """A new cordon finds its devices only in each provider's next scan."""
+        scans = [self.located[key] for key in providers if key in self.located]
+        return all(hardware in located for located in scans for hardware in cordon.hardware)
 
     def _devices_of(self, cordon: Cordon) -> set[DeviceKey]:
         return {device for hardware in cordon.hardware for device in self.covered.get(hardware, ())}

@@ -60,7 +60,8 @@ def _reusing(old: Mapping[str, T], new: Mapping[str, T]) -> Mapping[str, T]:
 
 def _warnings(state: State) -> tuple[NodeWarning, ...]:
     catalog = state.catalog
-    cordons = [NodeWarning(WarningReason.CORDON, text) for text in state.cordons.warnings(catalog.ready)]
+    texts = state.cordons.warnings(catalog.ready, catalog.providers or ())
+    cordons = [NodeWarning(WarningReason.CORDON, text) for text in texts]
     unwritten = [
         NodeWarning(WarningReason.FILES_NOT_WRITTEN, f"{resource}: {failure}")
         for resource, failure in state.unwritten.items()

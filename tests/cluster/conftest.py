@@ -22,6 +22,7 @@ FIRST = (
     "test_doctor",
     "test_exclusivity",
     "test_recovery",
+    "test_working_pods",
     "test_dra",
     "test_dra_ports",
     "test_webhook",

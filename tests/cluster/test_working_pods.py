@@ -144,9 +144,19 @@ def test_few_pods_fail_when_two_deployments_ask_for_two_names_of_one_stick(lab, 
     lab.wait_allocatable(STICK, 1)
     lab.wait_allocatable("devic.es/tty", 1)
     lab.apply(deployment("by-usb", STICK), deployment("by-path", "devic.es/tty"))
-    lab.wait(lambda: pods(lab, "Running") and pods(lab, "Unschedulable"))
-    assert len(pods(lab, "Running")) == 1
-    assert len(pods(lab, "Failed")) <= 3
+    (winner,) = lab.wait(lambda: pods(lab, "Running"))
+
+    def the_other_waits():
+        """If both were admitted in the same moment, it is the container's start that waits."""
+        return pods(lab, "Unschedulable") or "its hardware is held by" in lab.kubectl("events").stdout
+
+    lab.wait(the_other_waits)
+    assert pods(lab, "Running") == [winner]
+    first, second = ("by-usb", "by-path") if winner.startswith("by-usb") else ("by-path", "by-usb")
+    failed = set(pods(lab, "Failed"))
+    lab.kubectl("delete", "deployment", first)
+    lab.wait(lambda: pods(lab, "Running", second))
+    assert len(failed.union(pods(lab, "Failed"))) <= 3
 
 
 def test_few_pods_fail_when_a_terminating_holder_is_force_deleted(lab, sticks):

@@ -187,8 +187,10 @@ class FileFinder:
         return self._path_in_role(directory, role) if directory else ""
 
     def _as_vfio_group(self, file: DeviceFile, group: str, function: str) -> DeviceFile:
-        members = [function] if function else self._host.listdir(f"{_IOMMU_GROUPS}/{group}/devices")
-        address = pci.pci_address(f"/{members[0]}") if members else ""
+        """A group's number can go to other hardware, so `function` counts only while it is a member."""
+        members = self._host.listdir(f"{_IOMMU_GROUPS}/{group}/devices")
+        owner = members[0] if members and function not in members else function
+        address = pci.pci_address(f"/{owner}")
         if not address:  # A mediated device has a UUID in place of an address.
             return file
         witness = f"{_IOMMU_GROUPS}/{group}/devices/{address}" if device_path(self._host, file.path) else ""

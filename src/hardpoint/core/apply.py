@@ -5,7 +5,7 @@ allocations that nothing vouches for end, lost devices expire, cordons find thei
 follow the scans.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ from hardpoint.core.allocations import Allocation, Fact, Phase
 from hardpoint.core.binding import with_scans
 from hardpoint.core.catalog import History
 from hardpoint.core.cordons import Cordons
-from hardpoint.core.promises import follow
+from hardpoint.core.promises import follow, sticks_in_plugs, with_stick
 from hardpoint.core.state import State
 
 
@@ -68,7 +68,9 @@ def _changed_by(state: State, event: events.Event, now: float) -> State:
         case events.AttachmentsRead():
             return _with_adopted_bound(holders.after_attachments(state, event, now), now)
         case events.FilesRead():
-            return _each_allocation(state, lambda allocation: _with_files(allocation, event, now))
+            state = _with_sticks(state, now)
+            sticks = sticks_in_plugs(state.held_promises(), event.reading)
+            return _each_allocation(state, lambda allocation: _with_files(allocation, event, sticks, now))
         case events.ContainersRead():
             state = replace(state, containers=event)
             return _each_allocation(state, lambda allocation: _without_unused_files(allocation, event))
@@ -153,10 +155,22 @@ def _after_start(state: State, event: events.StartAllowed) -> State:
     return _each_allocation(state, started)
 
 
-def _with_files(allocation: Allocation, event: events.FilesRead, now: float) -> Allocation:
+def _with_sticks(state: State, now: float) -> State:
+    """Holders that were granted or adopted since the last reading learn which stick is theirs."""
+
+    def updated(allocation: Allocation) -> Allocation:
+        promises = (with_stick(promise, state.held_promises(), now) for promise in allocation.promises)
+        return allocation if allocation.admin else allocation.with_promises(tuple(promises), now)
+
+    return _each_allocation(state, updated)
+
+
+def _with_files(
+    allocation: Allocation, event: events.FilesRead, sticks: Mapping[str, str], now: float
+) -> Allocation:
     if event.asked_at < max(allocation.granted_at, allocation.changed_at):
         return allocation
-    return allocation.with_promises(follow(allocation.promises, event.reading, now), now)
+    return allocation.with_promises(follow(allocation.promises, event.reading, now, sticks), now)
 
 
 def _without_unused_files(allocation: Allocation, event: events.ContainersRead) -> Allocation:

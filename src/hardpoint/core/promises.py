@@ -8,13 +8,13 @@ promise also remembers its earlier files, until no container can have them.
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from hardpoint.api.identity import DeviceFile, Hardware, HardwareId
-from hardpoint.api.model import Device, DeviceNode, short_hash
+from hardpoint.api.model import EMPTY, Device, DeviceNode, short_hash
 
 # libusb and DPDK work these paths out from a number, so a container must have them at the present one.
 _NUMBERED = re.compile(r"/dev/(bus/usb/[0-9]+/|vfio/)[0-9]+")
@@ -44,11 +44,17 @@ class Promise(Struct, frozen=True, omit_defaults=True):
     counts: bool = True  # The file is hardware of the device's own, and not only given beside that.
     shareable: bool | None = None  # These two are as in Hardware. None leaves it to the kind of file.
     companion: bool = False
+    stick: str = ""  # Promises that were granted one and the same USB device have the same value here.
 
     @property
     def file(self) -> DeviceFile | None:
         """What a container gets if it starts now."""
         return None if self.away else self.last
+
+    @property
+    def plug(self) -> str:
+        """The USB device that has its present file; empty if there is none."""
+        return _plug_name(self.file)
 
     @property
     def moves(self) -> bool:
@@ -194,13 +200,51 @@ def _paths_to_read(promise: Promise) -> Iterator[str]:
         yield promise.last.path
 
 
-def follow(promises: Sequence[Promise], reading: FileReading, now: float) -> tuple[Promise, ...]:
-    """The promises of one allocation, after a look at the host."""
-    followed = [_followed(promise, reading, now) for promise in promises]
-    return tuple(_with_taken(promise, followed, reading) for promise in followed)
+def with_stick(promise: Promise, held: Iterable[Promise], now: float) -> Promise:
+    """A new promise of a USB device that is `held` already shares it with those holders, wherever it goes."""
+    hardware = promise.file.hardware if promise.file else None
+    if promise.stick or not (hardware and promise.plug):
+        return promise
+    others = [other for other in held if other.stick]
+    sharing = [other for other in others if other.plug == promise.plug]
+    # A scan can find a stick before its holder's promise has been followed there.
+    sharing += [other for other in others if other.hardware and other.hardware.covers(hardware)]
+    return replace(promise, stick=sharing[0].stick if sharing else f"{promise.plug} at {now}")
 
 
-def _followed(promise: Promise, reading: FileReading, now: float) -> Promise:
+def sticks_in_plugs(promises: Iterable[Promise], reading: FileReading) -> dict[str, str]:
+    """Which granted stick each USB device is taken to be. `promises` are those of all holders.
+
+    One can fit the promises of two sticks, as when one pod has its serial and another has the port that it is
+    moved to. It stays with the pod that has it already. Otherwise a serial counts for more than a port.
+    """
+    bids = []
+    for promise in promises:
+        if promise.stick and promise.hardware:
+            by_port = bool(promise.hardware.port)
+            candidates = reading.in_role.get((promise.hardware, promise.role), ())
+            bids += [
+                (1 + by_port, promise.stick, _plug_name(file)) for file in candidates if promise.matches(file)
+            ]
+            bids.append((0, promise.stick, promise.plug))
+    return {plug: stick for _, stick, plug in sorted(bids, reverse=True) if plug}
+
+
+def _plug_name(file: DeviceFile | None) -> str:
+    return file.plug.name if file and file.plug else ""
+
+
+def follow(
+    promises: Sequence[Promise], reading: FileReading, now: float, sticks: Mapping[str, str] = EMPTY
+) -> tuple[Promise, ...]:
+    """The promises of one allocation, after a look at the host. `sticks` is from `sticks_in_plugs`."""
+    own = {promise.stick for promise in promises if promise.stick}
+    of_others = {plug for plug, stick in sticks.items() if own and stick not in own}
+    followed = [_followed(promise, reading, of_others, now) for promise in promises]
+    return tuple(_with_taken(promise, followed, reading, of_others) for promise in followed)
+
+
+def _followed(promise: Promise, reading: FileReading, of_others: Collection[str], now: float) -> Promise:
     if not all(path in reading.at_path for path in _paths_to_read(promise)):
         return promise  # The reading is from before this promise, or its last change.
     if promise.hardware is None:
@@ -212,6 +256,8 @@ def _followed(promise: Promise, reading: FileReading, now: float) -> Promise:
         promise, file = _follow_hardware(promise, promise.hardware, reading)
     else:
         return promise
+    if _plug_name(file) in of_others:
+        file = None
     is_new = file and not (promise.last and promise.last.is_same_file(file))
     if file and is_new and promise.last and file.path in reading.awaiting_udev:
         file = None
@@ -291,20 +337,26 @@ def _until(promise: Promise, old: EarlierFile, new: DeviceFile, now: float, made
     return min(now, made_at) if needed_no_write else now
 
 
-def _with_taken(promise: Promise, own: Sequence[Promise], reading: FileReading) -> Promise:
+def _with_taken(
+    promise: Promise, own: Sequence[Promise], reading: FileReading, of_others: Collection[str]
+) -> Promise:
     if not (promise.moves and promise.earlier):
         return promise
-    earlier = [replace(old, taken=_is_taken(old, own, reading)) for old in promise.earlier]
+    earlier = [replace(old, taken=_is_taken(old, own, reading, of_others)) for old in promise.earlier]
     return replace(promise, earlier=tuple(earlier))
 
 
-def _is_taken(old: EarlierFile, own: Sequence[Promise], reading: FileReading) -> bool:
+def _is_taken(
+    old: EarlierFile, own: Sequence[Promise], reading: FileReading, of_others: Collection[str]
+) -> bool:
     numbers = str(old.file.numbers)
     if numbers not in reading.with_numbers:
         return old.taken
     file = reading.with_numbers[numbers]
     if file is None or file.is_same_file(old.file):
         return False
+    if _plug_name(file) in of_others:
+        return True
     if any(promise.is_left_to_provider and promise.away for promise in own):
         return False  # Its provider may be about to report this very file.
     return not any(

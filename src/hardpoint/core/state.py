@@ -4,7 +4,7 @@ Only `apply.apply` makes a new state. Whatever can be worked out from it is left
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from msgspec import Struct
@@ -17,6 +17,7 @@ from hardpoint.core.catalog import Catalog
 from hardpoint.core.claims import AttachOutcome, ClaimRecord
 from hardpoint.core.cordons import Cordons
 from hardpoint.core.events import ContainersRead
+from hardpoint.core.promises import Promise
 from hardpoint.core.snapshot import Baseline
 
 
@@ -59,6 +60,10 @@ class State(Struct, frozen=True, dict=True):
     @cached_property
     def held(self) -> frozenset[DeviceKey]:
         return frozenset(allocation.device for allocation in self.holding)
+
+    def held_promises(self) -> Iterator[Promise]:
+        for allocation in self.holding:
+            yield from allocation.promises
 
     def with_allocations(self, allocations: Iterable[Allocation]) -> "State":
         """These take the place of all that it has. Those that are released are dropped."""

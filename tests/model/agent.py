@@ -44,14 +44,15 @@ from hardpoint.sources.scans import Rescans, scan_once
 
 _EVENT_SECONDS = 0.0001  # No two events have the same time.
 _IDLE_POLL_SECONDS = 5
+_LATE_SECONDS = 0.3  # The polls that could learn nothing are left out, and the next comes this much later.
 _VACATE_SECONDS = 3
 _MAX_ROUNDS = 50
 
 
 class Agent:
-    def __init__(self, node, config):
+    def __init__(self, node, options, providers):
         """It starts as `Context.start` does."""
-        self.node, self.options = node, config.options
+        self.node, self.options = node, options
         self.state, self.snapshot = first_state(self.options), Snapshot()
         self.providers = {}
         self._stored = StoredState(self.options.state_dir, node.boot_id)
@@ -70,7 +71,7 @@ class Agent:
         self._ask_kubelet()
         self._read_files(self.snapshot.allocations)
         self._follow_containers()
-        self.configure(config.providers)
+        self.configure(providers)
 
     def send(self, event):
         self.node.now += _EVENT_SECONDS
@@ -104,8 +105,11 @@ class Agent:
             now = self.node.now
             deadline = next_deadline(self.state, now)
             remedies = (remedy.due for remedy in self._remedies.values() if remedy.due > now)
-            due = min(deadline, self._next_poll, *remedies)
+            next_poll = self._next_poll if self._could_learn_from_kubelet() else math.inf
+            due = min(deadline, next_poll, self._files_settle_at(), *remedies)
             if due > end:
+                if self._next_poll <= end:
+                    self._next_poll = end + _LATE_SECONDS
                 return
             self.node.now = max(now, due)
             if due == deadline:
@@ -158,13 +162,21 @@ class Agent:
         query = file_query(allocations)
         if query != FileQuery():
             reading = read_files(self._host(), query, booted_at=0)
-            made_at = {path: self.node.made_at(path) for path in reading.made_at}  # A ctime cannot be set.
+            made_at = {
+                path: self.node.bus.made_at(path) for path in reading.made_at
+            }  # A ctime cannot be set.
             self.send(events.FilesRead(self.node.now, replace(reading, made_at=made_at)))
 
     def _follow_containers(self):
         questions = open_questions(self.snapshot)
-        if self._is_new("containers", (questions, self.node.container_changes)) and questions:
+        inputs = questions, self.node.container_changes, self._files_settle_at()
+        if self._is_new("containers", inputs) and questions:
             self.send(read_containers(self.options.host_root, self.node.now)[0])
+
+    def _files_settle_at(self):
+        """The real agent polls /proc. Here it is read at each change, and at the next of these times."""
+        times = (held.files_settle_at for held in self.snapshot.allocations if held.has_earlier_files)
+        return min((time for time in times if time > self.node.now), default=math.inf)
 
     def _poll_kubelet(self):
         poll, granted = urgency(self.snapshot)
@@ -173,7 +185,7 @@ class Agent:
             self.notice_kubelet()
         if self.node.now < self._next_poll:
             return
-        if is_needed:
+        if is_needed and self._could_learn_from_kubelet():
             self._ask_kubelet()
         self._next_poll = self.node.now + (poll or _IDLE_POLL_SECONDS) if is_needed else math.inf
 
@@ -185,14 +197,14 @@ class Agent:
             self._checkpoint = events.Checkpoint(version, grants)
         pods = node.pod_resources()
         listed = None if pods is None else pod_list(pods, self.options.node_name)
-        answer = node.kubelet_identity, listed, self._checkpoint
-        # The same answer can change the same state only by confirming an absence.
-        is_confirming = any(
-            held.phase in (Phase.GRANTED, Phase.UNLISTED) for held in self.snapshot.allocations
-        )
-        if is_confirming or self._last_answer != (answer, self.state):
-            self.send(events.KubeletAsked(node.now, *answer))
-            self._last_answer = answer, self.state
+        self.send(events.KubeletAsked(node.now, node.kubelet_identity, listed, self._checkpoint))
+        self._last_answer = node.kubelet_view, self.state
+
+    def _could_learn_from_kubelet(self):
+        """The same answer can change the same state only by confirming an absence."""
+        phases = {allocation.phase for allocation in self.snapshot.allocations}
+        is_confirming = not phases.isdisjoint({Phase.GRANTED, Phase.UNLISTED})
+        return is_confirming or self._last_answer != (self.node.kubelet_view, self.state)
 
     def _report_claims(self):
         if self._is_new("claims", self._claims.contents):
@@ -244,10 +256,8 @@ class Agent:
     def _stop_wrong_hardware(self):
         cases, handled = self.snapshot.wrong_hardware, self._stopped_for
         self._stopped_for = cases
-        for case in sorted(cases - handled) if self.node.gives_runtime_socket else ():
-            pod = self.node.running_pod(case.container[0])
-            if pod and case.covers(pod.started):
-                self.node.stop_for_wrong_hardware(pod)
+        for case in sorted(cases - handled):
+            self.node.stop_for_wrong_hardware(case)
 
     def _recover(self):
         """The Executor's own rules, such as its rate limit, have their tests in tests/recovery."""
@@ -306,7 +316,8 @@ class Agent:
             self._once_vacated(
                 lambda: self.send(grant_to_claim(self.state, self.snapshot, uid, record, self.node.now))
             )
-            self._claims.put(uid, record)
+            granted = (held for held in self.snapshot.allocations if held.claim_uid == uid)
+            self._claims.put(uid, replace(record, moves=any(held.has_files_that_move for held in granted)))
             self._report_claims()
             requests = write_for_claim(self.snapshot, uid, record, self._host(), self.options.cdi_dir)
             self.save()

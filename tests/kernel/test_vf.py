@@ -74,10 +74,14 @@ def test_a_function_hears_only_its_vlan_and_is_put_back_after_a_crash(vm, node, 
     node.run_sandbox("refused", "/run/netns/tenant")
     with pytest.raises(AdmissionError, match=r"cannot set vf\.minTxRate to 10"):
         node.admit("refused", REFUSED)
+    node.delete("refused")
+    node.run_sandbox("on-the-node", "/proc/self/ns/net")
+    with pytest.raises(AdmissionError, match="without hostNetwork"):
+        node.admit("on-the-node", REFUSED)
     assert settings(vm) == during
 
     node.kill_agent()
-    node.delete("moved", "dpdk", "refused")
+    node.delete("moved", "dpdk", "on-the-node")
     node.start_agent()
     vm.wait(lambda: vm.run("test", "-e", "/var/lib/hardpoint/attachments.json", check=False).returncode)
     assert settings(vm) == before

@@ -58,8 +58,14 @@ class FileFinder:
 
     def identify(self, path: str, function: str = "") -> DeviceFile | None:
         """None if nothing is there. `function` picks the owner of a file that several PCI functions share."""
+        # Most files are the same for every function, and some are given with each.
+        file = self._identified.get((path, ""))
+        if file and not _VFIO_GROUP_PATH.fullmatch(file.path):
+            return file
         if (path, function) not in self._identified:
-            self._identified[path, function] = self._identify(path, function)
+            file = self._identified[path, function] = self._identify(path, function)
+            if file and not _VFIO_GROUP_PATH.fullmatch(file.path):
+                self._identified[path, ""] = file
         return self._identified[path, function]
 
     def candidates(self, hardware: HardwareId, role: str) -> tuple[DeviceFile, ...]:

@@ -83,6 +83,6 @@ def numbers_of(path: str, status: os.stat_result, host: Host, shared: bool = Fal
 
 
 def _can_be_shared(names: Sequence[str], shared: bool) -> bool:
-    if any(_ONE_USER.search(name) for name in names):
+    if any(map(_ONE_USER.search, names)):
         return False
-    return shared or not any(_CAMERA.search(name) for name in names)
+    return shared or not any(map(_CAMERA.search, names))

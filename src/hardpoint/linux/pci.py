@@ -133,6 +133,8 @@ class PciFunction:
     @_ReadOnce
     def interface_names(self) -> list[str]:
         """The names of its interfaces in the node's network namespace, in order."""
+        if is_for_user_space(self.driver):
+            return []
         return sorted(names_in(self.host, self.net_directory))
 
     @_ReadOnce

@@ -39,7 +39,8 @@ def well_formed(scan: Scan, host: Host, checked: Scan | None = None) -> Scan:
 
 def _typed_resource(resource: Resource, host: Host, known: Mapping[str, Resource]) -> Resource:
     rest = _typed(replace(resource, devices=(), environment=None), Resource)
-    devices = tuple(_with_hardware(resource.devices, host))
+    before = known[rest.name].devices if rest.name in known else ()
+    devices = tuple(_with_hardware(resource.devices, host, before))
     if rest.name in known and devices == known[rest.name].devices:  # That is so on most scans.
         devices = tuple(known[rest.name].devices)
     elif len(devices) <= MAX_DEVICES:  # A longer list is refused unread.
@@ -47,8 +48,11 @@ def _typed_resource(resource: Resource, host: Host, known: Mapping[str, Resource
     return replace(rest, devices=devices, environment=resource.environment)
 
 
-def _with_hardware(devices: Sequence[Device], host: Host) -> Iterator[Device]:
+def _with_hardware(devices: Sequence[Device], host: Host, before: Sequence[Device]) -> Iterator[Device]:
     finder = FileFinder(host)
+    functions = {
+        device.id: device for device in before if device.exclusive and function_of(device.hardware or ())
+    }
     last, completed = Device(""), Device("", hardware=())
     for device in devices:
         is_replica = device.grant is last.grant and (device.hardware, device.files) == (
@@ -57,19 +61,26 @@ def _with_hardware(devices: Sequence[Device], host: Host) -> Iterator[Device]:
         )
         if not is_replica:
             hardware = hardware_of(device.grant, host) if device.hardware is None else device.hardware
-            last, completed = (
-                device,
-                replace(device, hardware=hardware, files=device.files or _files(device, finder)),
-            )
+            files = device.files or _files(device, finder, _unchanged_files(device, functions.get(device.id)))
+            last, completed = device, replace(device, hardware=hardware, files=files)
         yield replace(device, hardware=completed.hardware, files=completed.files)
 
 
-def _files(device: Device, finder: FileFinder) -> Mapping[str, DeviceFile]:
+def _unchanged_files(device: Device, before: Device | None) -> Mapping[str, DeviceFile]:
+    """A node can have a thousand functions. One whose hardware has the same inodes has the same files."""
+    if before is None or before.hardware != device.hardware or before.grant.nodes != device.grant.nodes:
+        return EMPTY
+    return {path: file for path, file in before.files.items() if file.numbers in (device.hardware or ())}
+
+
+def _files(
+    device: Device, finder: FileFinder, unchanged: Mapping[str, DeviceFile]
+) -> Mapping[str, DeviceFile]:
     files = {}
     function = function_of(device.hardware or ())
     for item in device.grant.nodes or device.grant.mounts:
         with contextlib.suppress(OSError, ValueError):  # The runtime cannot open it either.
-            file = finder.identify(item.host_path, function)
+            file = unchanged.get(item.host_path) or finder.identify(item.host_path, function)
             if file:
                 files[item.host_path] = file
     return files or EMPTY

@@ -73,7 +73,6 @@ def test_on_the_device_plugin_api_a_pod_keeps_the_owner_that_it_was_admitted_wit
     lab.run("sh", "-c", "rm /var/run/cdi/hardpoint-*")
     sticks.configure("device-plugin", {"stick": ENTRIES["stick"], "renamed": ENTRIES["widget"]})
     sticks.start_agent()
-    lab.apply(asking("device-plugin", "later", "renamed", **USER))
     restart_after_a_replug(lab, sticks)
-    lab.wait_running("later")
+    lab.run_pods(asking("device-plugin", "later", "renamed", **USER))
     assert seen(lab, "later", "widget") == "7:109 660 9 Permission denied"

@@ -114,8 +114,9 @@ def test_a_new_agent_believes_a_stale_checkpoint_only_until_the_kubelet_answers(
 def test_what_only_an_init_container_has_stays_held_across_a_restart_of_the_agent():
     core = Core(RESOURCES)
     core.answer(OTHERS, {}, version="0")
-    core.grant(*HELD, checkpoint="0")
     with_init = OTHERS | {"pod0": []}  # PodResources leaves out init containers.
+    core.answer(with_init, {}, version="0", after=60)  # It lists a pod before that pod's Allocate.
+    core.grant(*HELD, checkpoint="0")
     core.answer(with_init, POD)
     core = Core(RESOURCES, worth_storing(core.snapshot).allocations)
     for _ in range(3):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hardpoint.providers.files import DeviceFiles
-from tests.container_processes import end_container
+from tests.container_processes import end_container, start_container
 from tests.model.machine import Entry
 
 both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
@@ -54,6 +54,30 @@ def test_a_replug_while_no_agent_ran_is_mended(machine, api):
     machine.do("replug", 0, SAME_NUMBERS)
     machine.do("start_agent")
     assert (restarts(machine), faults(machine)) == (1, [])
+
+
+@both_apis
+def test_a_container_that_was_starting_as_its_stick_went_is_stopped_too(machine, api):
+    pod, node = hold(machine, "none", api), machine.node
+    end_container(node.host, pod.name)  # The runtime has read its files, and it has no process yet.
+    node.unplug("a")
+    node.settle(0.3)
+    start_container(node.host, pod.name, started=node.now)
+    node.container_changes += 1
+    node.settle(10)
+    machine.do("plug_or_unplug", "b", SAME_NUMBERS)
+    assert pod.files is None
+
+
+def test_with_no_stored_holders_a_link_counts_for_more_than_an_id(machine):
+    pod = hold(machine, "restart", spelling="glob")
+    machine.do("plug_or_unplug", "b")
+    machine.do("reset_hub")
+    machine.node.stop_agent(killed=True)
+    (machine.root / "state/hardware.json").unlink()
+    machine.do("start_agent")
+    machine.do("restart_container")
+    assert has_its_tty(machine, pod)
 
 
 def test_old_numbers_are_withheld_until_the_container_has_been_stopped(machine, monkeypatch):

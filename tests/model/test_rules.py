@@ -132,6 +132,19 @@ DAYS = {
             *[RESTART_OTHER, RESTART],
         ],
     ),
+    "a stick that is granted while its held twin is away": Day(
+        "a stick is one pod's at a time",
+        "other hardware|have one stick",
+        lambda api: [
+            *[
+                ("edit_entry", "one", Entry("nodes", 1, api)),
+                ("plug_or_unplug", "a"),
+                ("plug_or_unplug", "twin"),
+            ],
+            *[("start_pod",), ("plug_or_unplug", "twin"), ("start_pod",), ("plug_or_unplug", "a")],
+            *[("plug_or_unplug", "twin", 1), ("plug_or_unplug", "a"), RESTART, RESTART_OTHER],
+        ],
+    ),
     "a stick that is moved to a port that another pod holds": Day(
         "a stick is one pod's at a time",
         "have one stick",

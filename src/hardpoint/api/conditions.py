@@ -34,3 +34,4 @@ class Condition(Struct, frozen=True):
 
 
 HEALTHY = Condition(Kind.HEALTHY)
+RETURNED = "Returned"  # This is the reason of a lost device whose holder has found it before a scan has.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from hardpoint.api.conditions import Kind
+from hardpoint.api.conditions import RETURNED, Kind
 from hardpoint.api.model import Device
 from hardpoint.core.names import name_of, some
 from hardpoint.core.snapshot import Offer, Snapshot
@@ -60,7 +60,8 @@ def _new_conditions(old: Offer | None, new: Offer) -> Iterator[Change]:
         if condition == previous:
             continue
         outcome: Outcome = "found" if previous is None and condition.schedulable else condition.kind
-        recovered = condition.schedulable and previous is not None and previous.kind.is_fault
+        was_away = previous is not None and (previous.kind.is_fault or previous.reason == RETURNED)
+        recovered = condition.schedulable and was_away
         grouped[outcome, condition.message, recovered].append(device)
     for (outcome, reason, recovered), devices in grouped.items():
         yield Change(new.resource.name, outcome, reason, devices, recovered)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hardpoint.api.conditions import HEALTHY, Condition, Kind
+from hardpoint.api.conditions import HEALTHY, RETURNED, Condition, Kind
 from hardpoint.api.model import Device, natural_order
 from hardpoint.config import DEVICES
 from hardpoint.core.allocations import Allocation, Phase
@@ -207,16 +207,24 @@ def needs_nri(offer: Offer) -> bool:
 def _of_absent_id(offer: Offer, allocation: Allocation) -> Condition:
     """The condition of a held ID under which the scan does not have the holder's hardware."""
     scanned = offer.statuses.get(allocation.id)
-    is_function = any(piece.kind == "pci" for piece in allocation.hardware)
-    has_moved = allocation.has_files_that_move and not is_function
-    if allocation.missing_files:
-        if scanned and scanned.condition.kind is Kind.LOST:
-            return scanned.condition
+    is_lost = scanned is not None and scanned.condition.kind is Kind.LOST
+    if allocation.missing_files and not is_lost:
         return Condition(Kind.LOST, "NotFound", "lost: it is no longer found")
-    if scanned and not (has_moved and scanned.condition.kind is Kind.LOST):
-        return scanned.condition
-    message = f"{allocation.resource} no longer has this ID; its pod keeps it"
-    return Condition(Kind.WITHDRAWN, "NotConfigured", message)
+    if scanned is None:
+        message = f"{allocation.resource} no longer has this ID; its pod keeps it"
+        return Condition(Kind.WITHDRAWN, "NotConfigured", message)
+    if is_lost and _has_returned(allocation, offer.devices[allocation.id]):
+        return Condition(Kind.WITHDRAWN, RETURNED, "it is back, and so far only its pod has found it")
+    return scanned.condition
+
+
+def _has_returned(allocation: Allocation, lost: Device) -> bool:
+    """Whether the holder has newer files than those that the scan lost. That is no proof for a function."""
+    is_function = any(piece.kind == "pci" for piece in allocation.hardware)
+    if is_function or allocation.missing_files:
+        return False
+    files = [promise.file for promise in allocation.promises if promise.moves and promise.file]
+    return any(not any(map(file.is_same_file, lost.files.values())) for file in files)
 
 
 def who_has(allocation: Allocation) -> str:

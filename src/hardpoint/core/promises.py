@@ -216,18 +216,23 @@ def sticks_in_plugs(promises: Iterable[Promise], reading: FileReading) -> dict[s
     """Which granted stick each USB device is taken to be. `promises` are those of all holders.
 
     One can fit the promises of two sticks, as when one pod has its serial and another has the port that it is
-    moved to. It stays with the pod that has it already. Otherwise a serial counts for more than a port.
+    moved to. It stays with the pod that has it already, and otherwise goes to the closest promise.
     """
     bids = []
     for promise in promises:
         if promise.stick and promise.hardware:
-            by_port = bool(promise.hardware.port)
             candidates = reading.in_role.get((promise.hardware, promise.role), ())
-            bids += [
-                (1 + by_port, promise.stick, _plug_name(file)) for file in candidates if promise.matches(file)
-            ]
+            for file in filter(promise.matches, candidates):
+                bids.append((_distance(promise, file), promise.stick, _plug_name(file)))
             bids.append((0, promise.stick, promise.plug))
     return {plug: stick for _, stick, plug in sorted(bids, reverse=True) if plug}
+
+
+def _distance(promise: Promise, file: DeviceFile) -> int:
+    """The very stick in its last port fits best. After that, a serial counts for more than a port."""
+    if promise.last and promise.last.hardware == file.hardware:
+        return 1
+    return 3 if promise.hardware and promise.hardware.port else 2
 
 
 def _plug_name(file: DeviceFile | None) -> str:

@@ -3,16 +3,56 @@
 import compileall
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests import link_tools
 from tests.support import REPO
 
-PF, PORT, VF = "enp1s0", "enp129s0", "enp1s0v0"
+PF, PORT, VF, SPARE = "enp1s0", "enp129s0", "enp1s0v0", "enp2s0"
 ADDRESSES = {PF: "0000:01:00.0", PORT: "0000:81:00.0", VF: "0000:01:10.0"}
 PCI = "/sys/bus/pci/devices"
+LINK_TOOLS = f"{sys.executable} -IS {link_tools.__file__}"
+
+# All that the kernel shows of the link $1, but for its default qdiscs. The first line is JSON.
+DUMP = f"""udevadm settle; ip -details -json address show dev $1
+    ip -4 -oneline route show dev $1 table all; ip neighbour show dev $1 nud permanent; ip neighbour show proxy
+    tc qdisc show dev $1 | grep -v ' 0: ' || true; tc class show dev $1 | grep -v '^class mq' || true
+    tc filter show dev $1; tc filter show dev $1 ingress
+    for group in -k -g -c -l -a -x -n --show-priv-flags --show-eee --show-fec; do
+        ethtool $group $1 2>&1 || true
+    done
+    for flow in udp4 udp6; do ethtool -n $1 rx-flow-hash $flow 2>&1 || true; done
+    ethtool $1 | grep -vE 'Speed:|Duplex:|Link detected:|MDI-X:'
+    cd /proc/sys/net; grep -rs . ipv4/conf/$1 ipv4/neigh/$1 ipv6/conf/$1 ipv6/neigh/$1 || true"""
+SET_UP = """cd /proc/sys/net; echo 0 >ipv6/conf/$1/accept_ra; echo 2001:db8::5 >ipv6/conf/$1/stable_secret
+    echo 9 >ipv6/conf/$1/hop_limit; echo 7 >ipv6/neigh/$1/mcast_solicit; echo 77 >ipv4/neigh/$1/gc_stale_time
+    echo 2 >ipv4/conf/$1/rp_filter; echo 2 >ipv4/conf/$1/force_igmp_version
+    ip link set $1 mtu 9000 alias feed txqueuelen 77 group 3 allmulticast on addrgenmode none up
+    ip link property add dev $1 altname feed0; ethtool -G $1 rx 512; ethtool -L $1 combined 4
+    ip address add 203.0.113.1/24 dev $1; ip route add 10.9.0.0/16 via 203.0.113.2
+    ip neighbour add 203.0.113.9 lladdr 02:00:00:00:00:09 dev $1; ip neighbour add proxy 203.0.113.8 dev $1
+    tc qdisc add dev $1 root handle 1: htb default 20
+    tc class add dev $1 parent 1: classid 1:1 htb rate 900mbit quantum 9000
+    tc class add dev $1 parent 1:1 classid 1:20 htb rate 100mbit ceil 900mbit quantum 9000
+    tc qdisc add dev $1 parent 1:20 handle 20: fq_codel limit 999
+    tc filter add dev $1 parent 1: protocol ip pref 5 u32 match ip dport 319 0xffff flowid 1:20
+    tc qdisc add dev $1 clsact
+    tc filter add dev $1 ingress protocol ip pref 7 flower ip_proto udp dst_port 9 action drop"""
+# All that a pod with every capability can change. $2 is a name that the node has.
+MAUL = rf"""ip link set $1 down; ip link set $1 name fast0; ip link property del dev fast0 altname feed0
+    ip link property add dev fast0 altname $2 altname mine altname "$(printf 'a\377')"
+    ip link set fast0 address 02:00:00:00:00:01 mtu 1200 alias "$(printf '\377')" txqueuelen 5 group 9
+    ip link set fast0 arp off promisc on allmulticast off mode dormant gso_max_size 4096 gro_max_size 4096
+    ethtool -K fast0 gro off tso off; ethtool -G fast0 rx 128; ethtool -C fast0 rx-usecs 50
+    ethtool -L fast0 combined 2; ethtool -X fast0 weight 1 0; ethtool -N fast0 rx-flow-hash udp4 sdfn
+    ethtool -A fast0 autoneg off rx off; ethtool -s fast0 wol p msglvl 1; ethtool -s fast0 $3
+    ethtool --set-priv-flags fast0 legacy-rx on; {LINK_TOOLS} fast0 xdp tcx stamp
+    tc qdisc add dev fast0 root netem loss 100%; echo 1 >/proc/sys/net/ipv4/conf/fast0/proxy_arp
+    ip address add 192.0.2.1/24 dev fast0; ip link set fast0 up"""
 
 
 class Ports:
@@ -44,16 +84,14 @@ class Ports:
         self.vm.shell(script, f"{PCI}/{ADDRESSES[name]}/net")
 
     def describe(self, name):
-        script = """udevadm settle; ip -details -json address show dev $1
-            ip -4 -oneline route show dev $1 table all
-            for group in -k -g -c -l -a --show-priv-flags; do ethtool $group $1 2>&1 || true; done
-            cd /proc/sys/net; grep -r . ipv4/conf/$1"""
+        script = DUMP if name == VF else f"{DUMP}; {LINK_TOOLS} $1 show"  # igbvf has no timestamps
         first, *rest = self.vm.shell(script, name).replace("linkdown ", "").splitlines()
         (link,) = json.loads(first)
         link["flags"] = set(link["flags"]) - {"NO-CARRIER", "LOWER_UP"}
         link["altnames"] = set(link.get("altnames", ()))
         link["addr_info"] = [each for each in link["addr_info"] if each["scope"] != "link"]
         passing = ("ifindex", "operstate", "qdisc")
+        rest = [re.sub(r"(refcnt|direct_packets_stat) \d+", "", line) for line in rest]
         return {key: value for key, value in link.items() if key not in passing} | {"rest": rest}
 
 
@@ -76,30 +114,40 @@ def ports(vm):
 
 
 def test_a_port_is_as_it_left_whatever_the_pod_and_udev_did(vm, ports):
-    vm.shell(
-        """ip link set $1 mtu 9000 alias feed txqueuelen 77 group 3 allmulticast on addrgenmode none up
-        ip link property add dev $1 altname feed0; ethtool -G $1 rx 512
-        echo 2 >/proc/sys/net/ipv4/conf/$1/rp_filter; echo 2 >/proc/sys/net/ipv4/conf/$1/force_igmp_version
-        ip address add 203.0.113.1/24 dev $1; ip route add 10.9.0.0/16 via 203.0.113.2""",
-        PORT,
-    )
+    vm.shell(SET_UP, PORT)
     before = ports.describe(PORT)
-    maul = r"""ip link set $1 down; ip link set $1 name fast0; ip link property del dev fast0 altname feed0
-        ip link property add dev fast0 altname $2 altname mine altname "$(printf 'a\377')"
-        ip link set fast0 address 02:00:00:00:00:01 mtu 1200 alias "$(printf '\377')" txqueuelen 5 group 9
-        ip link set fast0 arp off promisc on allmulticast off mode dormant gso_max_size 4096 gro_max_size 4096
-        ethtool -K fast0 gro off tso off; ethtool -G fast0 rx 128; ethtool -C fast0 rx-usecs 50
-        ethtool -L fast0 combined 2; ethtool --set-priv-flags fast0 legacy-rx on
-        ip address add 192.0.2.1/24 dev fast0; ip link set fast0 up"""
-    for pod_ends_first in (False, True):
+    for pod_ends_first, modes in ((False, "advertise 0x8"), (True, "speed 100 duplex full autoneg off")):
         ports.attach(PORT)
-        vm.run("ip", "netns", "exec", "pod", "sh", "-ec", maul, "sh", PORT, PF)
+        vm.run("ip", "netns", "exec", "pod", "sh", "-ec", MAUL, "sh", PORT, PF, modes)
         assert "is no longer in pod" not in ports.check(PORT)
         if pod_ends_first:
             ports.end_pod(PORT)
             assert f"altname {PORT}" in vm.shell("ip -oneline link show fast0 | tr -d '\\377'")
         assert ports.release(PORT) == []
-        assert ports.describe(PORT) == before
+        after = ports.describe(PORT)
+        assert set(after["rest"]) ^ set(before["rest"]) == set()
+        assert after == before
+
+
+def test_a_port_under_a_network_disk_stays_and_the_disk_goes_on_working(vm, ports):
+    vm.shell(
+        """modprobe nbd; ip netns add far; ip link set $2 netns far up; ip link set $1 up
+        ip -n far address add 198.18.0.2/24 dev $2; ip address add 198.18.0.1/24 dev $1
+        until busybox ping -c 1 -W 1 198.18.0.2; do :; done
+        "$3" -IS "$4" /run/netns/far 198.18.0.2 >/dev/null 2>&1 & echo $! >/run/ports/disk
+        until [ -e /sys/block/nbd0/pid ]; do kill -0 $!; sleep 0.2; done; [ -e /run/netns/pod ] || ip netns add pod""",
+        *(PF, SPARE, sys.executable, Path(__file__).with_name("network_disk.py")),
+    )
+    try:
+        refusal = ports.call("attach", ADDRESSES[PF], PF, "pod")["error"]
+        assert "is not moved: it carries a connection of the node with 198.18.0.2" in refusal
+        vm.shell("dd if=/dev/zero of=/dev/nbd0 bs=4096 count=1 oflag=direct")
+    finally:
+        script = "kill -9 $(cat /run/ports/disk); while [ -e /sys/block/nbd0/pid ]; do sleep 0.2; done"
+        vm.shell(script + "; ip -n far link set $1 netns 1; ip netns delete far", SPARE)
+    ports.attach(PF)  # an address alone is no use
+    assert ports.release(PF) == []
+    vm.shell("ip address flush dev $1", PF)
 
 
 def test_the_uplink_on_the_same_function_is_not_touched_while_the_port_is_away(vm, ports):

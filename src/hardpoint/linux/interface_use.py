@@ -156,9 +156,18 @@ def _connections(
     """A connection depends on the link that has its address, and on the one by which it leaves."""
     sources = [routing.LINK_LOCAL, *(Prefix(address, 8 * len(address)) for address in owners)]
     destinations = list({route.destination for route in routes})
-    for source, destination, bound_link in routing.connections(sources, destinations):
-        reason = f"carries a connection of the node with {routing.as_text(destination)}"
-        yield owners.get(source) or bound_link or routing.link_towards(destination, source), reason
+    open_links = {*owners.values(), *(link for route in routes for link in route.links)}
+    try:
+        for source, destination, bound_link in routing.connections(sources, destinations):
+            link = owners.get(source) or bound_link or routing.link_towards(destination, source)
+            yield link, f"carries a connection of the node with {routing.as_text(destination)}"
+            if link in open_links:  # it may have thousands more, so begin again without it
+                other_owners = {address: owner for address, owner in owners.items() if owner != link}
+                yield from _connections(other_owners, [route for route in routes if link not in route.links])
+                return
+    except OSError as error:
+        reason = f"may carry a connection, and those cannot be listed ({error.strerror}): load tcp_diag"
+        yield from ((link, reason) for link in open_links)
 
 
 def _storage_servers(host: Host) -> Iterator[tuple[str, str]]:

@@ -1,7 +1,6 @@
 """The addresses, routes and TCP connections of this thread's network namespace. Links go by their index."""
 
 import contextlib
-import errno
 import socket
 import struct
 from collections.abc import Iterator, Sequence
@@ -101,19 +100,14 @@ def connections(sources: Sequence[Prefix], destinations: Sequence[Prefix]) -> It
     """The established TCP connections, the kernel's own too, that come from or go to one of those prefixes.
 
     The kernel does the choosing, so the rest cost next to nothing. Connections between the same two
-    addresses count as one.
+    addresses count as one. Raises OSError on a kernel that has no tcp_diag.
     """
     conditions = [_condition(_IF_SOURCE, prefix) for prefix in sources]
     conditions += [_condition(_IF_DESTINATION, prefix) for prefix in destinations]
     for start in range(0, len(conditions), _PREFIXES_IN_A_FILTER):
         program = _any_of(conditions[start : start + _PREFIXES_IN_A_FILTER])
         for family in _FAMILIES:
-            try:
-                yield from _matching_connections(family, program)
-            except OSError as error:
-                if error.errno != errno.ENOENT:
-                    raise
-                raise OSError(error.errno, "cannot list connections: load the tcp_diag module") from error
+            yield from _matching_connections(family, program)
 
 
 def _matching_connections(family: int, program: bytes) -> Iterator[Connection]:

@@ -169,6 +169,13 @@ def _write_rss(name: str, words: Words) -> None:
         call(name, _SET_RSS, [0, table_size, 0, 0, 0, *words[table]])
 
 
+def _write_channels(name: str, words: Words) -> None:
+    """An RSS table that was set by hand forbids fewer channels, and keeps the driver from making its own."""
+    with contextlib.suppress(OSError):
+        call(name, _SET_RSS, [0] * _RSS_HEADER)
+    _CHANNELS.write(name, words)
+
+
 def _classify(name: str, command: int, start: Sequence[int] = (), rules: int = 0) -> Words:
     """`start` is the beginning of an ethtool_rxnfc. It gets room for the locations of so many `rules`."""
     words = [*start, *[0] * (_RULE_COUNT - len(start)), rules, *[0] * (rules + 1)]
@@ -223,6 +230,7 @@ def _write_timestamping(name: str, words: Words) -> None:
     _ioctl(name, _SET_TIMESTAMPING, words)
 
 
+_CHANNELS = _plain(0x3C, 0x3D, 8, reported=range(4))
 _read_timestamping = functools.partial(_ioctl, request=_GET_TIMESTAMPING, words=[0, 0, 0])
 
 # In the order in which to restore them, since one may limit or reset those after it.
@@ -230,7 +238,7 @@ GROUPS = {
     "offloads": SettingGroup(_read_offloads, _write_offloads),
     "private flags": _plain(0x27, 0x28, 1),
     "flow rules": SettingGroup(_read_rules, _write_rules),
-    "channels": _plain(0x3C, 0x3D, 8, reported=range(4)),
+    "channels": _CHANNELS._replace(write=_write_channels),
     "rings": _plain(0x10, 0x11, 8, reported=range(4)),
     "RSS": SettingGroup(_read_rss, _write_rss),
     "hash fields": SettingGroup(_read_hash_fields, _write_hash_fields),

@@ -1,0 +1,179 @@
+"""Lending a port harms neither the node nor the next holder. Needs root, but no cluster."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from hardpoint.testing import AdmissionError
+from tests import link_tools, multicast
+from tests.cluster.ports_rig import FIRST, NIC, SECOND, describe, rigged
+from tests.support import eventually
+
+PLUGINS = ("--cni-bin-dir", "/usr/lib/cni")
+
+
+@pytest.fixture
+async def rig(host, kubelet, start_agent):
+    async with rigged(host, kubelet, start_agent) as made:
+        yield made
+
+
+def shell(namespace, script):
+    return subprocess.check_output([*namespace.prefix, "sh", "-ec", script], text=True).strip()
+
+
+@contextlib.contextmanager
+def connection(rig, server, source="", family=None):
+    """From the node to the far end of the cable."""
+    with rig.far.entered():
+        listener = socket.socket(socket.AF_INET6)
+    with rig.node.entered():
+        client = socket.socket(family or (socket.AF_INET6 if ":" in server else socket.AF_INET))
+        listener.bind(("", 0))
+        listener.listen()
+        client.bind((source, 0))
+        client.settimeout(20)
+        client.connect(socket.getaddrinfo(server, listener.getsockname()[1])[0][4])
+    with listener, client:
+        yield
+
+
+@contextlib.contextmanager
+def in_file(rig, path, text):
+    rig.host.write(path, text)
+    yield
+    rig.host.remove(path)
+
+
+async def test_a_port_is_withheld_while_a_connection_or_storage_of_the_node_goes_through_it(rig):
+    await rig.configure(
+        "link set ens1f0 up",
+        "address add 192.0.2.1/24 dev ens1f0",
+        "address add 2001:db8:a::1/64 dev ens1f0 nodad",
+        "address add fe80::1/64 dev ens1f0 nodad",
+        "address add 172.31.0.1/32 dev lo",
+        "route add 10.9.0.0/16 via 192.0.2.254",
+        "link set ens1f1 up",
+        "route add 10.0.0.0/8 dev ens1f1",  # this covers 10.9.0.1, which is not reached that way
+    )
+    rig.far.ip("route add 172.31.0.1/32 via 192.0.2.1", "address add fe80::2/64 dev far0 nodad")
+    await rig.start()
+
+    def mount(rest):
+        return in_file(rig, "/proc/1/mountinfo", f"40 1 0:50 / /data rw shared:1 - {rest}")
+
+    uses = [
+        ("with 192.0.2.254", connection(rig, "192.0.2.254")),
+        ("with 2001:db8:a::fe", connection(rig, "2001:db8:a::fe")),
+        ("with fe80::2", connection(rig, "fe80::2%ens1f0")),
+        ("with 192.0.2.254", connection(rig, "::ffff:192.0.2.254")),
+        ("with 10.9.0.1", connection(rig, "10.9.0.1", source="172.31.0.1")),
+        ("nfs4 mount from 10.9.0.7", mount("nfs4 filer:/x rw,clientaddr=10.1.1.1,addr=10.9.0.7")),
+        ("cifs mount from 2001:db8:a::7", mount("cifs //filer/x rw,addr=2001:0db8:000a:0:0:0:0:0007,soft")),
+        ("ceph mount from 10.9.0.8", mount("ceph 172.30.0.1:6789,10.9.0.8:6789:/ rw,name=admin")),
+        ("iSCSI disk", in_file(rig, "/sys/class/iscsi_connection/c1/persistent_address", "10.9.0.9")),
+        ("NVMe disk", in_file(rig, "/sys/class/nvme/nvme1/address", "traddr=10.9.0.9,trsvcid=4420")),
+    ]
+    for why, use in uses:
+        with use:
+            rig.schedule("trader", "")
+            with pytest.raises(AdmissionError, match=f"is not moved: it carries .*{why}"):
+                await rig.start_container()
+            rig.delete("trader")
+            await rig.kubelet.until(lambda: not rig.kubelet.devices[NIC][FIRST])
+            assert rig.kubelet.devices[NIC][SECOND]
+        await rig.kubelet.until_allocatable(NIC, 2)
+    pod = rig.schedule("trader", "")
+    await rig.start_container()
+    assert describe(pod, FIRST)
+
+
+async def test_a_program_that_cannot_be_removed_keeps_the_port_from_the_next_pod(rig):
+    await rig.start()
+    pod = rig.schedule("first")
+    await rig.start_container()
+    command = [*pod.prefix, sys.executable, link_tools.__file__, "ens1f0", "held-xdp"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:
+        try:
+            assert holder.stdout.readline()
+            rig.delete("first")
+            second = rig.schedule("second")
+            with pytest.raises(AdmissionError, match="cannot remove generic XDP program"):
+                await rig.start_container()
+        finally:
+            holder.kill()
+    await rig.start_container()
+    assert "xdp" not in second.ip("link show ens1f0")[0]
+
+
+async def test_a_link_stays_down_until_its_sysctls_are_back(rig):
+    shell(rig.node, "echo 0 >/proc/sys/net/ipv6/conf/ens1f0/accept_ra; ip link set ens1f0 up")
+    ordinary = rig.node.prefix
+    read_only = 'mount --bind -o ro /proc/sys /proc/sys; exec "$@"'  # as in a container
+    rig.node.prefix = [*ordinary, "unshare", "--mount", "sh", "-ec", read_only, "-"]
+    await rig.start()
+    rig.node.prefix = ordinary
+    rig.schedule("first")
+    await rig.start_container()
+    rig.delete("first")
+    rig.schedule("second")
+    with pytest.raises(
+        AdmissionError, match=r"cannot set net\.ipv6\.conf\.ens1f0\.accept_ra.*; mount the node"
+    ):
+        await rig.start_container()
+    assert not describe(rig.node, FIRST)["up"]
+    rig.delete("second")
+    await rig.agent.stop()
+    await rig.start()
+    await rig.returned()
+    assert describe(rig.node, FIRST)["up"]
+    assert shell(rig.node, "cat /proc/sys/net/ipv6/conf/ens1f0/accept_ra") == "0"
+
+
+async def test_a_feed_reaches_a_port_with_no_address_and_the_pods_own_filter_stays(rig):
+    await rig.start("network: {name: feed0, routes: [{dst: 239.0.0.0/8}]}")
+    pod = rig.schedule("trader", "")
+    pod.ip("link add eth0 up type veth peer name cni0")
+    shell(pod, "cd /proc/sys/net/ipv4/conf; echo 0 >eth0/rp_filter; echo 1 >all/rp_filter")
+    await rig.start_container()
+    command = [sys.executable, multicast.__file__, pod.path, rig.far.path, "far0", "239.1.2.3", "100"]
+    assert subprocess.check_output(command, text=True) == "100 bytes from 192.0.2.254\n"
+    assert shell(pod, "cd /proc/sys/net/ipv4/conf; cat eth0/rp_filter default/rp_filter") == "1\n1"
+
+
+async def test_a_gateway_of_zeros_is_on_the_link(rig):
+    address = "addresses: [{address: 192.0.2.7/24, gateway: 192.0.2.254}]"
+    routes = "routes: [{dst: 10.8.0.0/16, gw: 0.0.0.0}, {dst: 10.9.0.0/16}]"
+    await rig.start(f"network: {{ipam: {{type: static, {address}, {routes}}}}}", flags=PLUGINS)
+    pod = rig.schedule("trader", "")
+    await rig.start_container()
+    gateways = {route["dst"]: route.get("gateway") for route in pod.ip("route show")}
+    assert gateways == {"10.8.0.0/16": None, "10.9.0.0/16": "192.0.2.254", "192.0.2.0/24": None}
+
+
+async def test_three_pods_in_turn_share_two_dhcp_leases(rig, short_path):
+    leases, daemon = short_path / "leases", short_path / "dhcp.sock"
+    server = ["dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--quiet-dhcp"]
+    server += ["--dhcp-range=192.0.2.10,192.0.2.11,1h", f"--dhcp-leasefile={leases}", "--interface=far0"]
+    programs = (
+        [*rig.far.prefix, *server],
+        [*rig.node.prefix, "/usr/lib/cni/dhcp", "daemon", "-socketpath", daemon],
+    )
+    with contextlib.ExitStack() as stack:
+        for command in programs:
+            stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
+        await eventually(lambda: leases.exists() and daemon.exists())
+        await rig.start(f"network: {{ipam: {{type: dhcp, daemonSocketPath: {daemon}}}}}", flags=PLUGINS)
+        for name in ("first", "second", "third"):
+            pod = rig.schedule(name, "")
+            await rig.start_container()
+            (address,) = describe(pod, FIRST)["addresses"]
+            await eventually(lambda address=address: address.removesuffix("/24") in leases.read_text())
+            if name == "third":  # as the runtime does. The daemon then keeps the namespace alive
+                pod.close()
+            rig.delete(name)
+            await eventually(lambda: not leases.read_text())
+            await rig.returned()

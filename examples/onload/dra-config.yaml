@@ -5,3 +5,4 @@ onload:
   pools:
     - name: feed
       ports: [ens1f0]
+      claimsMaySet: [name, addresses, routes] # even where its DeviceClass has set them

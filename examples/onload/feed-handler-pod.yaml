@@ -8,11 +8,11 @@ spec:
   containers:
     - name: app
       image: registry.example.com/feed-handler:1
-      command: [onload, /feed-handler]
+      # Through DRA, the kubelet does not know these variables, so a shell reads them.
+      command: [sh, -c]
       args:
-        - --feed=$(NETDEVICE_SOLARFLARE_FEED)
-        - --orders=$(NETDEVICE_SOLARFLARE_ORDERS)
-        - --clock=$(PTPDEVICE_SOLARFLARE_FEED)
+        - exec onload /feed-handler --feed="$NETDEVICE_SOLARFLARE_FEED"
+          --orders="$NETDEVICE_SOLARFLARE_ORDERS" --clock="$PTPDEVICE_SOLARFLARE_FEED"
       resources:
         limits: # with no requests, these are the requests too: the pod is Guaranteed
           solarflare/feed: 1

@@ -71,14 +71,14 @@ class Rig:
     def namespace(self):
         return self._stack.enter_context(contextlib.closing(Namespace()))
 
-    async def start(self, settings="", allocatable=2, flags=(), **how):
+    async def start(self, settings="", allocatable=2, flags=(), beside="", **how):
         await self.kubelet.until(lambda: not self.kubelet.allocatable(NIC))
         command = [*self.node.prefix, sys.executable, Path(__file__).with_name("dying_agent.py"), self.fuse]
         self.agent = await self._start_agent(
             "--rescan-interval",
             "1",
             *flags,
-            config=f"onload: {{mode: exclusive, {settings}}}",
+            config=f"onload: {{mode: exclusive, {settings}}}\n{beside}",
             command=command,
             **how,
         )
@@ -106,9 +106,9 @@ class Rig:
         self.kubelet.pods[pod] = {NIC: list(ports)}
         return namespace
 
-    async def start_container(self, *ports):
+    async def start_container(self, *ports, resource=NIC):
         await self.kubelet._call(
-            NIC, "PreStartContainer", PreStartContainerRequest(devices_ids=ports or [FIRST])
+            resource, "PreStartContainer", PreStartContainerRequest(devices_ids=ports or [FIRST])
         )
 
     def delete(self, pod):

@@ -145,6 +145,9 @@ def test_refusals_reach_the_pod_after_containerd_has_restarted(lab, node):
         *(claim("on-host", FEED), node.pod("on-host", "on-host", hostNetwork=True)),
     )
     node.until_event("bad", "`$.mtu`")
+    lab.delete_pods("bad")  # the next claim needs its port
+    lab.apply(claim("greedy", OTHER, keep=True), node.pod("greedy", "greedy"))
+    node.until_event("greedy", "add keep to claimsMaySet")
     node.until_event("on-host", "remove hostNetwork")  # only NRI can say this there
     lab.delete_pods()
     assert node.starts(NODE) == node.starts("bad") == []

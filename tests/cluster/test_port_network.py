@@ -134,7 +134,7 @@ async def test_on_one_subnet_each_port_answers_for_itself_and_no_address_is_give
     rig.far.ip("link set far0 master switch", "link set far1 master switch")
     rig.far.ip("address add 192.0.2.126/25 dev switch", "address add 2001:db8:a::fe/64 dev switch nodad")
     await rig.configure("link add mgmt up type bridge", "address add 192.0.2.100/32 dev mgmt")
-    await rig.start(f"network: {{{leases.ipam}}}", flags=leases.flags)
+    await rig.start(f"network: {{{leases.ipam}}}, claimsMaySet: [addresses]", flags=leases.flags)
     pod = with_own_network(rig.schedule("both", "", [FIRST, SECOND]))
     await rig.start_container(FIRST, SECOND)
     await rig.start_container(FIRST, SECOND)
@@ -180,7 +180,8 @@ async def test_a_step_that_fails_names_itself_and_costs_neither_the_port_nor_a_l
         "network: {ipam: {type: noted}}": "cannot take a lease through the IPAM plugin noted: .*no IP ranges",
         "network: {ipam: {type: absent}}": "absent is not installed; install it, or set --cni-bin-dir",
         "network: {name: cni0}": "cannot be named cni0: the pod has another interface of that name",
-        "addressAnnotation: false": "sfc-nic-ip is forbidden for the pool smartNIC",
+        "addressAnnotation: false": "sfc-nic-ip sets addresses: solarflare/smartNIC lets no pod choose",
+        f"network: {{{leases.ipam}}}": "sfc-nic-ip sets addresses: .* to claimsMaySet",
     }
     for number, (settings, message) in enumerate(failures.items()):
         config = f"onload: {{mode: exclusive, {settings}}}\ndevices: [{{name: n{number}, groups: [%s]}}]"
@@ -188,7 +189,7 @@ async def test_a_step_that_fails_names_itself_and_costs_neither_the_port_nor_a_l
         (tmp_path / "new.yaml").rename(tmp_path / "config.yaml")
         await rig.kubelet.until_allocatable(f"devic.es/n{number}", 1)
         await rig.kubelet.until_allocatable(NIC, 2)
-        with_own_network(rig.schedule("trader", "" if "network" in settings else "192.0.2.1/24"))
+        with_own_network(rig.schedule("trader", "" if "sfc-nic-ip" not in message else "192.0.2.1/24"))
         with pytest.raises(AdmissionError, match=message):
             await rig.start_container()
         assert describe(rig.node, FIRST) == before and not rig.records() and not leases.held()

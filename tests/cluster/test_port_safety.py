@@ -177,3 +177,18 @@ async def test_three_pods_in_turn_share_two_dhcp_leases(rig, short_path):
             rig.delete(name)
             await eventually(lambda: not leases.read_text())
             await rig.returned()
+
+
+async def test_one_annotation_addresses_the_ports_of_onload_and_of_a_pci_entry(rig):
+    entry = f"pci: [{{name: a.b/orders, selectors: [{{pciAddresses: ['{SECOND}']}}], mode: exclusive}}]"
+    await rig.start("exclude: [ens1f1]", allocatable=1, beside=entry)
+    await rig.kubelet.until_allocatable("a.b/orders", 1)
+    for annotation in ("orders=198.51.100.7/24,smartNIC=192.0.2.7/24", "198.51.100.7/24,192.0.2.7/24"):
+        pod = rig.schedule("trader", annotation)
+        rig.kubelet.pods["trader"] = {"a.b/orders": [SECOND], NIC: [FIRST]}
+        await rig.start_container()
+        await rig.start_container(SECOND, resource="a.b/orders")
+        assert describe(pod, FIRST)["addresses"] == ["192.0.2.7/24"]
+        assert describe(pod, SECOND)["addresses"] == ["198.51.100.7/24"]
+        rig.delete("trader")
+        await rig.returned()

@@ -192,7 +192,7 @@ async def test_status_shows_holders_and_a_device_that_was_lost_under_one(
         "name": NITRO,
         "api": "device-plugin",
         **counts,
-        "holders": [holder | {"stale": ""}],
+        "holders": [holder | {"stale": "", "addresses": []}],
         "problems": [],
         "devices": [{"name": "/dev/nitro_enclaves", "ids": slots, "condition": "healthy", "reason": ""}],
     }

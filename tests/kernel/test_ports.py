@@ -18,7 +18,7 @@ PCI = "/sys/bus/pci/devices"
 LINK_TOOLS = f"{sys.executable} -IS {link_tools.__file__}"
 
 # All that the kernel shows of the link $1, but for its default qdiscs. The first line is JSON.
-DUMP = f"""udevadm settle; ip -details -json address show dev $1
+DUMP = """udevadm settle; ip -details -json address show dev $1
     ip -4 -oneline route show dev $1 table all; ip neighbour show dev $1 nud permanent; ip neighbour show proxy
     tc qdisc show dev $1 | grep -v ' 0: ' || true; tc class show dev $1 | grep -v '^class mq' || true
     tc filter show dev $1; tc filter show dev $1 ingress

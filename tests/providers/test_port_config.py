@@ -1,8 +1,11 @@
 """A claim's parameters for Onload's ports. tests/cluster has them on real links."""
 
+import contextlib
+
 import pytest
 from msgspec.structs import replace
 
+from hardpoint import Device
 from hardpoint.testing import simulate
 from tests.support import load, scan
 
@@ -11,6 +14,7 @@ onload:
   mode: exclusive
   api: dra
   network: {name: pool0, vlan: 7}
+  claimsMaySet: [name, mtu, addresses]
   pools: [{name: fixed, ports: [ens1f1], addressAnnotation: false}]
 """
 HEAD = {"apiVersion": "dra.hardpoint/v1", "kind": "PortConfig"}
@@ -61,6 +65,47 @@ def test_what_two_ports_cannot_share_and_what_a_pool_forbids(resources):
     check([claimed(each, HEAD | {"mtu": 9000}) for each in resources.values()])
     for keys in {"name": "feed0"}, addresses:
         with pytest.raises(ValueError, match=f"{min(keys)}: two ports"):
-            check([claimed(each, HEAD | keys) for each in resources.values()])
-    with pytest.raises(ValueError, match="the pool fixed lets no pod choose"):
+            (port,) = resources["solarflare/smartNIC"].devices
+            check([replace(port, id=name, parameters=(HEAD | keys,)) for name in "ab"])
+    with pytest.raises(ValueError, match="solarflare/fixed lets no pod choose"):
         check([claimed(resources["solarflare/fixed"], HEAD | addresses)])
+
+
+IPAM = "ipam: {type: host-local}"
+ADDRESSES = {"addresses": ["192.0.2.7/24"]}
+ROUTES = {"routes": [{"dst": "239.0.0.0/8"}]}
+
+
+@pytest.mark.parametrize("section", ["onload: {%s}", "pci: [{name: a, selectors: [{drivers: [sfc]}], %s}]"])
+@pytest.mark.parametrize(
+    ("settings", "of_class", "of_claim", "refused"),
+    [
+        ("", {}, {"name": "a", "mtu": 1500, "keep": False, **ADDRESSES, **ROUTES}, None),
+        ("", {}, {"keep": True}, "keep"),
+        ("", {}, {"vlan": 5}, "vlan"),
+        ("", {}, {"mtu": 9000}, "mtu"),
+        ("network: {mtu: 9000}", {}, {"mtu": 4000}, None),
+        ("network: {mtu: 1400}", {}, {"mtu": 1500}, "mtu"),
+        ("network: {name: a, vlan: 5}", {}, {"name": "a", "vlan": 5}, None),
+        ("network: {name: a}", {}, {"name": "b"}, "name"),
+        (f"network: {{{IPAM}}}", {}, ADDRESSES, "addresses"),
+        (f"network: {{{IPAM}}}", {}, {"addresses": []}, "addresses"),
+        ("network: {keep: true}", {}, ADDRESSES, "addresses"),
+        ("network: {keep: true}", {}, {"keep": False}, "keep"),
+        ("network: {routes: [{dst: 10.0.0.0/8}]}", {}, ROUTES, "routes"),
+        (f"network: {{{IPAM}}}, claimsMaySet: [addresses, vlan]", {}, {"vlan": 5, **ADDRESSES}, None),
+        ("claimsMaySet: [vlan]", {}, {"name": "a"}, "name"),
+        ("claimsMaySet: []", {"keep": True, "vlan": 5, "mtu": 9000, **ADDRESSES}, {}, None),
+        ("", {"mtu": 9000}, {"mtu": 4000}, None),
+        ("", ADDRESSES, {"addresses": ["192.0.2.8/24"]}, "addresses"),
+    ],
+)
+def test_a_tenant_chooses_only_what_the_operator_has_left_open(
+    section, settings, of_class, of_claim, refused
+):
+    providers = load(section % f"mode: exclusive, {settings}").providers
+    (provider,) = (found for found in providers.values() if getattr(found, "mode", "") == "exclusive")
+    device = Device("0000:3b:00.0", parameters=(HEAD | of_class, HEAD | of_claim), class_parameters=1)
+    refusal = pytest.raises(ValueError, match=f"^{refused}: .* add {refused} to claimsMaySet")
+    with refusal if refused else contextlib.nullcontext():
+        provider.check_parameters([device])

@@ -96,6 +96,7 @@ class Report(_Fields, frozen=True):
     directories: dict[str, list[str]] = {}  # the device files in each one that is granted
     holds: list[Holder] = []
     unlisted: dict[str, str] = {}  # by RESOURCE/ID: the names of held devices that `resources` lacks
+    addresses: dict[str, list[str]] = {}  # by device ID: those that a port has in its pod
     holds_known: bool = False
     stale: list[Fault] = []
     recovery_obstacle: str = ""
@@ -154,6 +155,7 @@ def survey(
         holds=holds,
         unlisted={"/".join(hold.device): str(snapshot.name_of(*hold.device)) for hold in unlisted},
         stale=sorted(fault for fault in snapshot.faults if fault.kind == "stale"),
+        addresses=_addresses(snapshot),
         holds_known=snapshot.held.known,
         capacity=dict(snapshot.node.capacity),
         labels=dict(snapshot.node.labels),
@@ -238,6 +240,18 @@ def _replicas(snapshot: Snapshot, offer: Offer) -> list[Replicas]:
         )
         for (condition, nodes, name), ids in grouped.items()
     ]
+
+
+def _addresses(snapshot: Snapshot) -> dict[str, list[str]]:
+    if not snapshot.held.attachments:
+        return {}
+    from hardpoint.ports import record
+
+    found = {}
+    for id, attachment in snapshot.held.attachments.items():
+        with contextlib.suppress(msgspec.ValidationError):  # It is no port.
+            found[id] = list(record.load(attachment.saved).in_pod)
+    return found
 
 
 def _directories(host: Host, paths: set[str]) -> Iterator[tuple[str, list[str]]]:

@@ -139,6 +139,7 @@ class Device(Struct, frozen=True):
     parameters: tuple[Any, ...] = ()
     # Set by the agent: the file that each host path of the grant leads to.
     files: Mapping[str, DeviceFile] = EMPTY
+    class_parameters: int = 0  # So many of `parameters` are the class's, which no tenant can write.
 
     @property
     def healthy(self) -> bool:
@@ -233,6 +234,8 @@ class Held(Struct, frozen=True):
     # By resource and ID, in resources that have a holder or are of PCI functions: what each ID stood for
     # before this scan. For a held ID, that is what its pod was given, wherever it is now.
     hardware: Mapping[tuple[str, str], tuple[Hardware, ...]] = EMPTY
+    # Only in `attach`: each of the pod's devices of `attached` resources, of any provider, with its resource.
+    attaching: tuple[tuple[str, Device], ...] = ()
 
     def __contains__(self, device: tuple[str, str]) -> bool:
         return device in self.devices

@@ -63,7 +63,7 @@ def with_links(grant: Grant, links: Mapping[str, str]) -> Grant:
 def request_grant(offer: Offer, record: ClaimRecord, request: str) -> Grant:
     """What one request of a claim gets of one resource. Raises HardpointError."""
     chosen = [
-        replace(offer.devices[claimed.id], parameters=claimed.parameters)
+        claimed.configured(offer.devices[claimed.id])
         for claimed in record.devices
         if (claimed.request, claimed.resource) == (request, offer.resource.name)
     ]

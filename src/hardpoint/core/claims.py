@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hardpoint.api.model import Mount, NetworkData, Sandbox, short_hash
+from hardpoint.api.model import Device, Mount, NetworkData, Sandbox, short_hash
 
 _GUARD = "/run/hardpoint/sandbox-"
 
@@ -25,10 +26,14 @@ class Claimed(Struct, frozen=True, omit_defaults=True):
     share: str = ""
     attached: bool = False  # Its request has no spec until it is in the pod's sandbox.
     parameters: tuple[Any, ...] = ()
+    class_parameters: int = 0  # as in `Device`
 
     @property
     def device(self) -> tuple[str, str]:
         return self.resource, self.id
+
+    def configured(self, device: Device) -> Device:
+        return replace(device, parameters=self.parameters, class_parameters=self.class_parameters)
 
 
 class ClaimRecord(Struct, frozen=True, omit_defaults=True):

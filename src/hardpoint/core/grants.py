@@ -222,10 +222,7 @@ def _check_parameters(offers: Mapping[str, Offer], devices: Sequence[Claimed]) -
     for group in by_provider.values():
         if not any(claimed.parameters for claimed in group):
             continue
-        configured = [
-            replace(offers[claimed.resource].devices[claimed.id], parameters=claimed.parameters)
-            for claimed in group
-        ]
+        configured = [claimed.configured(offers[claimed.resource].devices[claimed.id]) for claimed in group]
         try:
             offers[group[0].resource].provider.check_parameters(configured)
         except ValueError as error:

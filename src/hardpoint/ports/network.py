@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
@@ -16,6 +16,7 @@ MAX_ITEMS = 64  # routes, or addresses: each costs the pod's start some millisec
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 Mtu = Annotated[int, Meta(ge=68, le=65535)]
 Vlan = Annotated[int, Meta(ge=1, le=4094)]
+ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan"]  # those of `PortConfig`
 
 
 class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -8,7 +8,14 @@ from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
 from hardpoint.ports.network import PortConfig, resolve
 from hardpoint.ports.offers import name_in_pod
-from hardpoint.ports.requests import ANNOTATION, PortPool, check_claim, pod_addresses, port_configs
+from hardpoint.ports.requests import (
+    ANNOTATION,
+    PortPool,
+    check_choice,
+    check_claim,
+    pod_addresses,
+    port_configs,
+)
 
 
 class PortProvider(Provider, frozen=True):
@@ -45,7 +52,8 @@ class PortProvider(Provider, frozen=True):
         except ValueError as error:  # the runtime keeps the annotations that the pod began with
             raise ValueError(f"{error}; correct it, and create the pod again") from error
         ports = []
-        for device, config in zip(devices, asked, strict=True):
+        for device in devices:
+            config = asked.get(device.id, PortConfig())
             network = resolve(self.pool_of(device).network, [*port_configs(device), config])
             driver = str(device.attributes.get("driver", self.driver))
             ports.append(Wanted(device.id, driver, name_in_pod(device, driver, network), network))
@@ -74,12 +82,24 @@ class PortProvider(Provider, frozen=True):
 
     def _asked_by_pod(
         self, held: Held, devices: Sequence[Device], annotations: Mapping[str, str]
-    ) -> list[PortConfig]:
-        pools = [self.pool_of(device) for device in devices]
-        addresses = pod_addresses(annotations, [pool.name for pool in pools])
-        configs = []
-        for device, pool, address in zip(devices, pools, addresses, strict=True):
-            if address and device.id not in held.attachments and not pool.address_annotation:
-                raise ValueError(f"the annotation {ANNOTATION} is forbidden for the pool {pool.name}")
-            configs.append(PortConfig(addresses=(str(address),) if address else None))
+    ) -> dict[str, PortConfig]:
+        """By ID, for the ports that have no record yet. The annotation is about all of the pod's ports."""
+        new = [device for device in devices if device.id not in held.attachments]
+        if not new:
+            return {}
+        everything = held.attaching or [(self.pool_of(device).resource, device) for device in devices]
+        ports = {device.id: resource for resource, device in everything if _is_port(device)}
+        addresses = dict(zip(ports, pod_addresses(annotations, list(ports.values())), strict=True))
+        configs = {}
+        for device in new:
+            if addresses.get(device.id):
+                configs[device.id] = PortConfig(addresses=(str(addresses[device.id]),))
+                try:
+                    check_choice(device, self.pool_of(device), configs[device.id])
+                except ValueError as error:
+                    raise ValueError(f"the annotation {ANNOTATION} sets {error}") from None
         return configs
+
+
+def _is_port(device: Device) -> bool:
+    return "interface" in device.attributes or "pciAddress" in device.attributes

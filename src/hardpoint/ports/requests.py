@@ -1,25 +1,39 @@
-"""What a DeviceClass, a claim or a pod's annotation asks for a port, on top of its pool's network."""
+"""What a DeviceClass, a claim or a pod's annotation asks for a port, on top of its pool's network.
+
+The operator decides, in the config and in DeviceClasses. A tenant writes claims and annotations, and chooses
+within that.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from hardpoint.api.model import DRA_DRIVER, Device
-from hardpoint.ports.network import IpInterface, Network, PortConfig, parse_address, resolve
+from hardpoint.ports.network import (
+    ClaimKey,
+    IpInterface,
+    Network,
+    PortConfig,
+    PortNetwork,
+    parse_address,
+    resolve,
+)
 
 ANNOTATION = "sfc-nic-ip"
 MAX_LENGTH = 4096  # of the annotation
 
+_STANDARD_MTU = 1500
 _HEADING = {"apiVersion": f"{DRA_DRIVER}/v1", "kind": "PortConfig"}
 
 
 class PortPool(NamedTuple):
     """What the operator has decided for the ports of one resource."""
 
-    name: str  # the resource's, or its last part
+    resource: str
     network: Network
-    address_annotation: bool = True
+    claims_may_set: tuple[ClaimKey, ...] | None = None  # None: whatever the operator has left open
+    address_annotation: bool | None = None  # if this is given, it alone decides about `addresses`
 
 
 def port_configs(device: Device) -> list[PortConfig]:
@@ -36,16 +50,46 @@ def port_configs(device: Device) -> list[PortConfig]:
 
 def check_claim(ports: Sequence[tuple[Device, PortPool]]) -> None:
     """As `Provider.check_parameters`."""
-    _check_distinct(ports)
     for device, pool in ports:
-        if not pool.address_annotation and any(
-            config.addresses is not None for config in port_configs(device)
-        ):
-            raise ValueError(f"addresses: the pool {pool.name} lets no pod choose its own")
+        for config in port_configs(device)[device.class_parameters :]:
+            check_choice(device, pool, config)
+    _check_distinct(ports)
+
+
+def check_choice(device: Device, pool: PortPool, config: PortConfig) -> None:
+    """Raises ValueError if a tenant may not ask for this. The message has the key and the remedy."""
+    decided = resolve(pool.network, port_configs(device)[: device.class_parameters])
+    for key, value in config.given.items():
+        changes_nothing = resolve(decided, [PortConfig(**{key: value})]) == decided
+        refusal = "" if changes_nothing else _refusal(pool, decided, key, value)
+        if refusal:
+            raise ValueError(f"{key}: {refusal}")
+
+
+def _refusal(pool: PortPool, decided: PortNetwork, key: str, value: Any) -> str:
+    if key == "addresses" and pool.address_annotation is not None:
+        forbidden = (
+            f"{pool.resource} lets no pod choose its own; leave them out, or set addressAnnotation: true"
+        )
+        return "" if pool.address_annotation else forbidden
+    remedy = f"leave it out, or have the operator add {key} to claimsMaySet"
+    if pool.claims_may_set is not None:
+        return "" if key in pool.claims_may_set else f"a pod may not set this for {pool.resource}; {remedy}"
+    if key == "mtu":
+        limit = decided.mtu or _STANDARD_MTU
+        return "" if value <= limit else f"{pool.resource} allows up to {limit}; {remedy}"
+    is_decided = {
+        "name": decided.name,
+        "addresses": decided.ipam or decided.addresses or decided.keep,
+        "routes": decided.routes,
+    }
+    if key not in is_decided:
+        return f"a pod may not set this for {pool.resource}; {remedy}"
+    return f"the operator has decided this for {pool.resource}; {remedy}" if is_decided[key] else ""
 
 
 def pod_addresses(annotations: Mapping[str, str], pools: Sequence[str]) -> list[IpInterface | None]:
-    """`pools` has the pool of each of the pod's ports. Gives each an address, or None. Raises ValueError."""
+    """`pools` has the resource of each of the pod's ports. Gives each an address, or None. Raises ValueError."""
     text = annotations.get(ANNOTATION, "").strip()
     if not text:
         return [None] * len(pools)

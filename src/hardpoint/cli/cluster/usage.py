@@ -44,6 +44,7 @@ class Holder(Struct, frozen=True, order=True, rename="camel"):
     devices: list[str]  # This is empty if only the API server could be asked.
     host_paths: list[str]
     stale: str = ""  # Why its container has a dead device file.
+    addresses: list[str] = []  # Those that its ports were given.
 
     @property
     def name(self) -> str:
@@ -166,7 +167,9 @@ def _holder(who: _Who, count: int, ids: list[str], resource: str, report: Report
         if not held.isdisjoint(replicas.ids):
             paths.update(replicas.files)
     stale = _why_stale(who, held, resource, report)
-    return Holder(*who, count, sorted(ids, key=natural_order), sorted(paths), stale)
+    ordered = sorted(ids, key=natural_order)
+    addresses = [address for id in ordered for address in report.addresses.get(id, ())]
+    return Holder(*who, count, ordered, sorted(paths), stale, addresses)
 
 
 def _why_stale(who: _Who, ids: set[str], resource: str, report: Report) -> str:

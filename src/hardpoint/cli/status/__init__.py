@@ -124,6 +124,7 @@ def _holder_cell(holder: "Holder") -> str:
     details = [holder.container] if holder.container else []
     if holder.pod and holder.claim:
         details.append(f"claim {holder.claim}")
+    details += holder.addresses
     return f"{holder.name} ({', '.join(details)})" if details else holder.name
 
 

@@ -97,6 +97,7 @@ def _claimed(
     # Containers name the main request, also where the scheduler chose `main/alternative`.
     request = result.request.partition("/")[0]
     is_moved = device[0] in attached and not result.admin
-    covering = [config.opaque for config in configs if is_moved and config.opaque and config.covers(result)]
-    parameters = tuple(opaque.parameters for opaque in covering)
-    return Claimed(request, *device, bool(result.admin), result.share or "", is_moved, parameters)
+    covering = [config for config in configs if is_moved and config.covers(result)]
+    parameters = tuple(config.opaque.parameters for config in covering if config.opaque)
+    of_class = sum(config.source == "FromClass" for config in covering)
+    return Claimed(request, *device, bool(result.admin), result.share or "", is_moved, parameters, of_class)

@@ -283,7 +283,9 @@ class Executor:
 
     async def _call_provider(self, attach: Attach, sandbox: Sandbox) -> dict[str, NetworkData]:
         """Gives how each device of a claim shows in its pod."""
-        loop, held = asyncio.get_running_loop(), self._core.snapshot.value.held
+        loop = asyncio.get_running_loop()
+        attaching = tuple((offer.resource.name, device) for offer, device in attach.of_any_provider.values())
+        held = replace(self._core.snapshot.value.held, attaching=attaching)
         host = Host(self._options.host_root, cni_bin_dir=self._options.cni_bin_dir)
         offers, devices = zip(*attach.devices.values(), strict=True)
         annotations = dict(attach.sandbox.annotations)

@@ -7,8 +7,6 @@ Only the container runtime's word ends an attachment: the kubelet forgets a forc
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from hardpoint._util.errors import HardpointError
 from hardpoint.api.model import EMPTY, Device
 from hardpoint.clients.proto.cri_pb2 import PodSandbox
@@ -36,6 +34,7 @@ class Attach(NamedTuple):
 
     sandbox: PodSandbox
     devices: Offered  # in the order of container, resource name and ID. Through DRA, containers give no order
+    of_any_provider: Offered  # likewise
     claims: Mapping[str, str] = EMPTY  # the UID of each one's claim
 
 
@@ -130,15 +129,16 @@ def _wanted(node: NodeState) -> Iterator[Attach]:
         if uid in seen:
             continue
         seen.add(uid)
-        for devices in _by_provider(node.snapshot, _listed_for(node.snapshot, uid)):
-            yield Attach(sandbox, devices)
+        listed = _attached(node.snapshot, _listed_for(node.snapshot, uid))
+        for devices in _by_provider(listed):
+            yield Attach(sandbox, devices, listed)
         claimed = claimed_by(node.snapshot, uid)
-        for devices in _by_provider(node.snapshot, sorted(device.device for _, device in claimed.values())):
-            configured = {
-                id: (offer, replace(device, parameters=claimed[id][1].parameters))
-                for id, (offer, device) in devices.items()
-            }
-            yield Attach(sandbox, configured, {id: claimed[id][0] for id in devices})
+        offered = _attached(node.snapshot, sorted(device.device for _, device in claimed.values()))
+        configured = {
+            id: (offer, claimed[id][1].configured(device)) for id, (offer, device) in offered.items()
+        }
+        for devices in _by_provider(configured):
+            yield Attach(sandbox, devices, configured, {id: claimed[id][0] for id in devices})
 
 
 def _listed_for(snapshot: Snapshot, pod_uid: str) -> list[DeviceKey]:
@@ -154,12 +154,19 @@ def _listed_for(snapshot: Snapshot, pod_uid: str) -> list[DeviceKey]:
     return [allocation.device for allocation in sorted(listed, key=lambda allocation: allocation.position)]
 
 
-def _by_provider(snapshot: Snapshot, devices: Iterable[DeviceKey]) -> Collection[Offered]:
-    groups: dict[str, Offered] = {}
+def _attached(snapshot: Snapshot, devices: Iterable[DeviceKey]) -> Offered:
+    found = {}
     for resource, id in devices:
         offer = snapshot.offers.get(resource)
         if offer and offer.resource.attached and id in offer.devices:
-            groups.setdefault(offer.key, {})[id] = offer, offer.devices[id]
+            found[id] = offer, offer.devices[id]
+    return found
+
+
+def _by_provider(devices: Offered) -> Collection[Offered]:
+    groups: dict[str, Offered] = {}
+    for id, (offer, device) in devices.items():
+        groups.setdefault(offer.key, {})[id] = offer, device
     return groups.values()
 
 

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from hardpoint._util.shapes import Copies, shape
 from hardpoint.api.model import Device, check_resource_name
-from hardpoint.ports.network import Network
+from hardpoint.ports.network import ClaimKey, Network
 from hardpoint.ports.offers import variable_suffix
 from hardpoint.ports.provider import PortProvider
 from hardpoint.ports.requests import PortPool
@@ -26,6 +26,7 @@ class PoolEntry(Struct, frozen=True, rename="camel", forbid_unknown_fields=True)
     ports: tuple[str, ...]
     # Where one of these is None, the section's setting holds.
     network: Network | None = None
+    claims_may_set: tuple[ClaimKey, ...] | None = None
     address_annotation: bool | None = None
 
 
@@ -46,7 +47,8 @@ class OnloadSettings(PortProvider, frozen=True):
     socket_name: Text = "sfcNIC"
     # Exclusive mode only:
     network: Network | None = None
-    address_annotation: bool = True
+    claims_may_set: tuple[ClaimKey, ...] | None = None
+    address_annotation: bool | None = None
     # Shared mode only:
     max_pods: Copies = 100
     need_nic: bool = True
@@ -139,9 +141,12 @@ class OnloadSettings(PortProvider, frozen=True):
 
     def pool_named(self, resource: str) -> PortPool:
         """With the section's settings filled in. The ports that no pool names are one too."""
-        entry = self.entry_for(resource) or PoolEntry(self.resource.partition("/")[2], ())
-        annotation = self.address_annotation if entry.address_annotation is None else entry.address_annotation
-        return PortPool(entry.name, entry.network or self.network or Network(), annotation)
+        entry = self.entry_for(resource) or PoolEntry(resource, ())
+        # Either of a pool's two keys speaks of addresses, and so overrules the section's addressAnnotation.
+        rules = self if entry.claims_may_set is None and entry.address_annotation is None else entry
+        network = entry.network or self.network or Network()
+        may_set = self.claims_may_set if entry.claims_may_set is None else entry.claims_may_set
+        return PortPool(resource, network, may_set, rules.address_annotation)
 
     def pool_of(self, device: Device) -> PortPool:
         name = device.attributes.get("pool")

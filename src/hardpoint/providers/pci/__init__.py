@@ -34,7 +34,7 @@ class Pci(Settings, frozen=True):
         return findings(self, host)
 
     def pool_of(self, device: Device) -> PortPool:
-        return PortPool(self.name, self.network or Network())
+        return PortPool(self.resource, self.network or Network(), self.claims_may_set)
 
     def host_network_obstacle(self) -> str:
         """Otherwise the pod would have the function without its VLAN."""

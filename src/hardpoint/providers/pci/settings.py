@@ -8,7 +8,7 @@ from msgspec import Meta
 from hardpoint._util.shapes import Env, check_env
 from hardpoint.api.model import EMPTY, check_resource_name
 from hardpoint.linux.pci import PciFunction
-from hardpoint.ports.network import Network
+from hardpoint.ports.network import ClaimKey, Network
 from hardpoint.ports.provider import PortProvider
 from hardpoint.ports.vf import VfSettings
 from hardpoint.providers.selectors import DeviceType, Matcher, Selector, parse_address
@@ -29,6 +29,7 @@ class Settings(PortProvider, frozen=True, kw_only=True):
     mode: Literal["multus", "exclusive"] = "multus"
     network: Network | None = None
     vf: VfSettings | None = None
+    claims_may_set: tuple[ClaimKey, ...] | None = None
     count: Count | None = None
     env: Env = EMPTY
     allow_in_use: bool = False

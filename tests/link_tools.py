@@ -56,7 +56,7 @@ def _act(name, action):
     elif action == "tcx":
         _bpf(_ATTACH, struct.pack("III", index, _returning(2, _TC_PROGRAM), _TCX_INGRESS))
     elif action == "stamp":
-        _timestamping(name, 0x89B0, 0, 1, 1)
+        _timestamping(name, 0x89B0, 0, 1, 12)  # all that is sent, and the PTP events that are received
     else:
         _, answer = _bpf(_QUERY, struct.pack("II", index, _TCX_INGRESS))
         print("timestamping", _timestamping(name, 0x89B1), "tcx", *struct.unpack_from("24xI", answer))

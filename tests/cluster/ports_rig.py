@@ -71,14 +71,14 @@ class Rig:
     def namespace(self):
         return self._stack.enter_context(contextlib.closing(Namespace()))
 
-    async def start(self, settings="", allocatable=2, flags=(), beside="", **how):
+    async def start(self, settings="", allocatable=2, flags=(), mode="exclusive", beside="", **how):
         await self.kubelet.until(lambda: not self.kubelet.allocatable(NIC))
         command = [*self.node.prefix, sys.executable, Path(__file__).with_name("dying_agent.py"), self.fuse]
         self.agent = await self._start_agent(
             "--rescan-interval",
             "1",
             *flags,
-            config=f"onload: {{mode: exclusive, {settings}}}\n{beside}",
+            config=f"onload: {{mode: {mode}, {settings}}}\n{beside}",
             command=command,
             **how,
         )

@@ -95,11 +95,13 @@ def _mirror(host, shown):
     for address, (_, mac) in PORTS.items():
         link = by_mac.get(mac)
         state = link and (link["ifname"], mac, link["ifindex"], link["mtu"], "UP" in link["flags"])
-        state = state and (*state, link.get("master"))
+        state = state and (*state, link.get("master"), "NO-CARRIER" in link["flags"])
         if state != shown.get(address, ()):
             if state:
-                *settings, master = state
+                *settings, master, no_carrier = state
                 show_interface(host, address, *settings)
+                if no_carrier:
+                    host.write(f"{BRIDGE}/{address}/net/{state[0]}/carrier", 0)
                 _show_master(host, f"{BRIDGE}/{address}/net/{state[0]}/master", master)
             for entry in host.path(f"{BRIDGE}/{address}/net").iterdir():
                 if not state or entry.name != state[0]:

@@ -19,7 +19,8 @@ LINK_TOOLS = f"{sys.executable} -IS {link_tools.__file__}"
 
 # All that the kernel shows of the link $1, but for its default qdiscs. The first line is JSON.
 DUMP = """udevadm settle; ip -details -json address show dev $1
-    ip -4 -oneline route show dev $1 table all; ip neighbour show dev $1 nud permanent; ip neighbour show proxy
+    ip -4 -oneline route show dev $1 table all
+    ip neighbour show dev $1 nud permanent; ip neighbour show proxy
     tc qdisc show dev $1 | grep -v ' 0: ' || true; tc class show dev $1 | grep -v '^class mq' || true
     tc filter show dev $1; tc filter show dev $1 ingress
     for group in -k -g -c -l -a -x -n --show-priv-flags --show-eee --show-fec; do
@@ -135,7 +136,8 @@ def test_a_port_under_a_network_disk_stays_and_the_disk_goes_on_working(vm, port
         ip -n far address add 198.18.0.2/24 dev $2; ip address add 198.18.0.1/24 dev $1
         until busybox ping -c 1 -W 1 198.18.0.2; do :; done
         "$3" -IS "$4" /run/netns/far 198.18.0.2 >/dev/null 2>&1 & echo $! >/run/ports/disk
-        until [ -e /sys/block/nbd0/pid ]; do kill -0 $!; sleep 0.2; done; [ -e /run/netns/pod ] || ip netns add pod""",
+        until [ -e /sys/block/nbd0/pid ]; do kill -0 $!; sleep 0.2; done
+        [ -e /run/netns/pod ] || ip netns add pod""",
         *(PF, SPARE, sys.executable, Path(__file__).with_name("network_disk.py")),
     )
     try:

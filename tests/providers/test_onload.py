@@ -297,7 +297,7 @@ def test_the_container_side_paths_and_the_script_follow_the_settings(node):
         ("exclude: ['0000:3b:00']", "names no port"),
         ("exclude: ['ens1f0, ens1f1']", "one to an item"),
         ("exclude: ['ens1f0#3-1']", "names no virtual function"),
-        ("pools: [{name: a, ports: [x]}]", "set mode to exclusive or multus"),
+        ("pools: [{name: a, ports: [x]}]", "set mode to exclusive, multus"),
         ("mode: multus, pools: [{name: a, ports: []}]", "has no ports"),
         ("mode: multus, pools: [{name: a-b, ports: [x]}, {name: A_b, ports: [y]}]", "repeats a name"),
     ],

@@ -6,7 +6,7 @@
   {{- if not (has (dig "enabled" true . | toString) (list "false" "no" "off" "0")) }}
     {{- $dra := eq (.api | default $config.api | toString) "dra" }}
     {{- $network := ne (toString .devicetype) "accelerator" }}
-    {{- $moving := eq (toString .mode) "exclusive" }}
+    {{- $moving := has (toString .mode) (list "exclusive" "macvlan" "ipvlan") }}
     {{- $vf := not (kindIs "invalid" .vf) }}
     {{- $own := dict "any" true "network" $network "multus" (and $network (not $moving) (not $dra))
       "moving" $moving "vf" $vf "announcing" (and $moving (hasKey . "network")) "claimedPorts" (and (or $moving $vf) $dra) }}

@@ -79,9 +79,10 @@ Takes (list POOL EARLIER).
 {{- $no := list "false" "no" "off" "0" }}
 {{- $mode := has (dig "enabled" true $onload | toString) $no | ternary "" ($onload.mode | default "shared") }}
 {{- $dra := contains "\"api\":\"dra\"" $text }}
-{{- $onloadClaims := and (eq $mode "exclusive") (eq ($onload.api | default $config.api | toString) "dra") (not .observe) }}
+{{- $attaches := has $mode (list "exclusive" "macvlan" "ipvlan") }}
+{{- $onloadClaims := and $attaches (eq ($onload.api | default $config.api | toString) "dra") (not .observe) }}
 {{- $pci := include "hardpoint.pciNeeds" $config | fromJson }}
-{{- $entering := or (eq $mode "exclusive") $pci.moving }}
+{{- $entering := or $attaches $pci.moving }}
 {{- $moving := and (or $entering $pci.vf) (not .observe) }}
 {{- $nri := or $onloadClaims (and $pci.claimedPorts (not .observe)) }}
 {{- $dcap := not (has (($config.sgx | default dict).dcapinfraresources | default false | toString) $no) }}
@@ -99,7 +100,7 @@ Takes (list POOL EARLIER).
   "rights" $rights
   "runtime" (and $wantsRuntime (dig "runtimeSocket" true .))
   "onload" (ne $mode "")
-  "hostNetwork" (or (has $mode (list "multus" "exclusive")) $pci.network)
+  "hostNetwork" (or $attaches (eq $mode "multus") $pci.network)
   "disks" (or $pci.any (and $canMove (contains "\"path\":" $text)))
   "pci" (and $pci.any (not .observe))
   "multus" (and $pci.multus (not .observe))
@@ -192,8 +193,8 @@ They go in an annotation of the pod, so that a change replaces the agents and ca
     {{- fail (printf "pool %s: the pod has to match env.%s, so set the value %s in its place" $pool.name $name .) }}
   {{- end }}
 {{- end }}
-{{- if not (has (($config.onload | default dict).mode | default "shared") (list "shared" "exclusive" "multus")) }}
-  {{- fail (printf "pool %s: config.onload.mode decides the pod's privileges; write shared, exclusive or multus" $pool.name) }}
+{{- if not (has (($config.onload | default dict).mode | default "shared") (list "shared" "exclusive" "multus" "macvlan" "ipvlan")) }}
+  {{- fail (printf "pool %s: config.onload.mode decides the pod's privileges; write shared, exclusive, multus, macvlan or ipvlan" $pool.name) }}
 {{- end }}
 {{- if $pool.needs.ipam }}
   {{- range regexFindAll "\"dataDir\":\"[^\"]+" (toJson $pool.config) -1 }}

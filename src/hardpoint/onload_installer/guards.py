@@ -24,7 +24,7 @@ T = TypeVar("T")
 WITHDRAWAL_SECONDS = 15  # longer than the agent's rescan interval, in case it missed the event
 _CALL_SECONDS = 10
 _STACKS = "/proc/driver/onload/stacks_ul"
-_SLOT = re.compile(r"sfc-[0-9]+")
+_SLOT = re.compile(r"sfc-(.+-)?[0-9]+")  # a child link has its parent in the middle
 
 
 def check_idle(host: Host, kubelet_root: str) -> None:

@@ -12,7 +12,13 @@ from hardpoint.ports import addresses, health, identity, ipam, links, netns, pod
 from hardpoint.ports.addresses import AddressReservation
 from hardpoint.ports.links import Link, Socket
 from hardpoint.ports.network import PortNetwork, link_name
-from hardpoint.ports.record import InPod, SavedLink, without_prefixes
+from hardpoint.ports.record import InPod, PortRecord, SavedLink, without_prefixes
+
+
+class ChildOf(NamedTuple):
+    kind: str  # macvlan or ipvlan
+    interface: str
+    functions: tuple[str, ...]  # the PCI addresses behind that interface
 
 
 class Wanted(NamedTuple):
@@ -22,6 +28,7 @@ class Wanted(NamedTuple):
     driver: str  # the one that its function should have
     name: str  # in the pod, if that is free
     network: PortNetwork
+    parent: ChildOf | None = None  # None if the port itself moves
 
 
 class Arrival:
@@ -32,10 +39,10 @@ class Arrival:
         sandbox: Sandbox,
         namespace: int,
         pod: Socket,
-        records: Mapping[str, SavedLink],
+        records: Mapping[str, PortRecord],
         reservations: Mapping[str, AddressReservation],
         cni_bin_dir: str,
-        save: Callable[[str, SavedLink], None],
+        save: Callable[[str, PortRecord], None],
     ) -> None:
         self.sandbox = sandbox
         self.namespace = namespace
@@ -46,12 +53,12 @@ class Arrival:
         self._cni_bin_dir = cni_bin_dir
         self._save = save
 
-    def store(self, device_id: str, record: SavedLink) -> None:
+    def store(self, device_id: str, record: PortRecord) -> None:
         if record != self.records.get(device_id):
             self._save(device_id, record)
             self.records[device_id] = record
 
-    def reserve(self, device_id: str, record: SavedLink, own_link: int = 0) -> None:
+    def reserve(self, device_id: str, record: PortRecord, own_link: int = 0) -> None:
         """Raises ValueError if something else on the node has one of its addresses."""
         pod = f"{self.sandbox.namespace}/{self.sandbox.pod}"
         wanted = AddressReservation(pod, without_prefixes(record.in_pod))
@@ -138,7 +145,7 @@ class Arrival:
         with netns.inside(self.namespace):
             for link in {port.ifindex: port, addressed.ifindex: addressed}.values():
                 pod_network.accept_any_source(self.pod, link)
-            if wanted.network.keep:
+            if wanted.network.keep and isinstance(record, SavedLink):
                 pod_network.add_kept(self.pod, port, record)
             pod_network.add_given(self.pod, addressed, wanted)
         kept = [address.local for address in record.kept]

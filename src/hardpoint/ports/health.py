@@ -10,7 +10,7 @@ from hardpoint.api.model import Sandbox
 from hardpoint.linux.netdev import has_carrier, mac_of
 from hardpoint.ports import identity, links, netns, sysctls
 from hardpoint.ports.links import Link, Socket
-from hardpoint.ports.record import SavedLink
+from hardpoint.ports.record import PortRecord, SavedChild, SavedLink
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,13 @@ def note(device_id: str, link: Link) -> None:
         _training[device_id] = time.monotonic() + CARRIER_SECONDS
 
 
-def fault(device_id: str, saved: SavedLink, sandbox: Sandbox) -> PortFault | None:
+def fault(device_id: str, saved: PortRecord, sandbox: Sandbox) -> PortFault | None:
     with netns.open_netns(sandbox.netns, sandbox.netns_inode) as namespace:
         if namespace is None:
             return None
         with netns.inside(namespace):
+            if isinstance(saved, SavedChild):  # its carrier is its parent's, which the node sees
+                return None if saved.index in dict(socket.if_nameindex()) else PortFault.LEFT
             return _fault_here(device_id, saved)
 
 

@@ -17,7 +17,7 @@ from hardpoint.linux.pci import (
     pci_function,
 )
 from hardpoint.ports.links import Link, Socket, link_of
-from hardpoint.ports.record import Origin, SavedLink
+from hardpoint.ports.record import Origin, PortRecord, SavedChild, SavedLink
 
 
 def origin_of(host: Host, node: Socket, function: PciFunction, link: Link) -> Origin:
@@ -32,8 +32,10 @@ def origin_of(host: Host, node: Socket, function: PciFunction, link: Link) -> Or
     )
 
 
-def in_pod(links: Sequence[Link], saved: SavedLink) -> Link | None:
-    """Among the links of the namespace that it was moved to."""
+def in_pod(links: Sequence[Link], saved: PortRecord) -> Link | None:
+    """Among the links of its pod."""
+    if isinstance(saved, SavedChild):
+        return next((link for link in links if (link.ifindex, link.kind) == (saved.index, saved.kind)), None)
     possible = [link for link in links if _may_be(link, saved)]
     if link := _by_mac(possible, saved):
         return link

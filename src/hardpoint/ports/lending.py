@@ -8,11 +8,11 @@ import msgspec
 
 from hardpoint.api.model import Attachment, Held, NetworkData, Sandbox
 from hardpoint.linux.host import Host, cni_bin_dir_of
-from hardpoint.ports import addresses, health, ipam, links, move, netns, record
+from hardpoint.ports import addresses, children, health, ipam, links, move, netns, record
 from hardpoint.ports.addresses import AddressReservation
 from hardpoint.ports.arrival import Arrival, Wanted
 from hardpoint.ports.health import PortFault
-from hardpoint.ports.record import SavedLink
+from hardpoint.ports.record import PortRecord, SavedChild
 
 # A return has two halves, and is tried again until both are done. These are, by device ID and sandbox.
 _without_lease: set[tuple[str, Sandbox]] = set()
@@ -20,7 +20,7 @@ _on_node: set[tuple[str, Sandbox]] = set()
 
 
 def lend(
-    host: Host, held: Held, ports: Sequence[Wanted], sandbox: Sandbox, save: Callable[[str, SavedLink], None]
+    host: Host, held: Held, ports: Sequence[Wanted], sandbox: Sandbox, save: Callable[[str, PortRecord], None]
 ) -> dict[str, NetworkData]:
     """As `Provider.attach`. `save` takes a device's ID."""
     attachments = [held.attachments[port.id] for port in ports if port.id in held.attachments]
@@ -32,15 +32,23 @@ def lend(
             return {}
     _without_lease.difference_update((port.id, sandbox) for port in ports)
     _on_node.difference_update((port.id, sandbox) for port in ports)
+    all_records = _records(held.attachments)
     records = {attachment.id: record.load(attachment.saved) for attachment in attachments}
+    whole = [port for port in ports if not port.parent]
+    _check_childless([port.id for port in whole if port.id not in records], all_records, held)
+    reservations = {
+        device_id: AddressReservation(_pod(held.attachments[device_id]), saved.reserved)
+        for device_id, saved in all_records.items()
+    }
     with netns.open_netns(sandbox.netns, sandbox.netns_inode) as namespace:
         if namespace is None:
             raise OSError(errno.ENOENT, "the pod's network namespace is gone")
         with links.connect_in(namespace) as pod:
-            reservations = _reservations(held.attachments)
             arrival = Arrival(sandbox, namespace, pod, records, reservations, cni_bin_dir_of(host), save)
             try:
-                return arrival.finish(move.move_in(host, arrival, ports, held.lifelines))
+                moved = move.move_in(host, arrival, whole, held.lifelines)
+                made = children.make(arrival, [port for port in ports if port.parent])
+                return arrival.finish([*moved, *made])
             finally:
                 for port in ports:
                     if port.id not in arrival.records:  # no release will come
@@ -61,9 +69,11 @@ def take_back(host: Host, attachment: Attachment, driver: str) -> None:
             _without_lease.add(key)
     finally:
         if key not in _on_node:
-            move.move_out(
-                host, attachment.id, saved.pod.driver if saved.pod else driver, saved, attachment.sandbox
-            )
+            if isinstance(saved, SavedChild):
+                children.remove(saved, attachment.sandbox)
+            else:
+                driver = saved.pod.driver if saved.pod else driver
+                move.move_out(host, attachment.id, driver, saved, attachment.sandbox)
             _on_node.add(key)
     addresses.unreserve(attachment.id)
     _without_lease.remove(key)
@@ -94,12 +104,21 @@ def _fault(attachment: Attachment) -> PortFault | None:
     return health.fault(attachment.id, record.load(attachment.saved), attachment.sandbox)
 
 
-def _reservations(attachments: Mapping[str, Attachment]) -> dict[str, AddressReservation]:
+def _records(attachments: Mapping[str, Attachment]) -> dict[str, PortRecord]:
     found = {}
     for device_id, attachment in attachments.items():
         with contextlib.suppress(msgspec.ValidationError):  # it is another kind of device
-            found[device_id] = AddressReservation(_pod(attachment), record.load(attachment.saved).reserved)
+            found[device_id] = record.load(attachment.saved)
     return found
+
+
+def _check_childless(ports: Sequence[str], records: Mapping[str, PortRecord], held: Held) -> None:
+    """The node cannot see a port's children in pods, and a move would leave them on another pod's port."""
+    for device_id, saved in records.items():
+        if isinstance(saved, SavedChild):
+            for port in set(ports).intersection(saved.functions):
+                pod = _pod(held.attachments[device_id])
+                raise ValueError(f"{port} is not moved: pod {pod} has a {saved.kind} link on it")
 
 
 def _pod(attachment: Attachment) -> str:

@@ -16,7 +16,7 @@ from hardpoint.linux.pci import PciFunction, interface_problem, net_directory, p
 from hardpoint.ports import identity, links, netns, pod_network, settings
 from hardpoint.ports.arrival import Arrival, Wanted
 from hardpoint.ports.links import Link, Socket, attempting
-from hardpoint.ports.record import SavedLink
+from hardpoint.ports.record import SavedChild, SavedLink
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class _Plan(NamedTuple):
 
 def move_in(host: Host, arrival: Arrival, ports: Sequence[Wanted], lifelines: Sequence[str]) -> list[str]:
     """Gives the IDs of those that are ours to set up. All are checked first, so a refusal moves none."""
+    if not ports:
+        return []
     present = links.all_links(arrival.pod)
     # One that is there without a record was put there by a CNI plugin, or its record was damaged.
     foreign = {link.pci_address for link in present}.difference(arrival.records)
@@ -58,6 +60,7 @@ def _plan(
 ) -> _Plan:
     """Adds the names that the port is going to have in the pod to `taken`."""
     record = arrival.records.get(port.id)
+    assert not isinstance(record, SavedChild)
     arrived = identity.in_pod(present, record) if record else None
     if record and arrived:
         link, name = None, arrived.name

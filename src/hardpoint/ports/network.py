@@ -12,10 +12,13 @@ from hardpoint._util.shapes import Json
 
 NAME_LENGTH = 15  # of an interface
 MAX_ITEMS = 64  # routes, or addresses: each costs the pod's start some milliseconds
+CHILD_KINDS = ("macvlan", "ipvlan")
+CHILD_KIND = "childKind"  # the attribute that has one of those, on a device that is a child link
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 Mtu = Annotated[int, Meta(ge=68, le=65535)]
 Vlan = Annotated[int, Meta(ge=1, le=4094)]
+Count = Annotated[int, Meta(ge=1, le=1000, description="How many containers may share each port or function")]
 ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan"]  # those of `PortConfig`
 
 
@@ -95,6 +98,14 @@ def resolve(network: Network, configs: Iterable[PortConfig] = ()) -> PortNetwork
             keys["addresses"] = tuple(str(ipaddress.ip_interface(text)) for text in config.addresses)
             keys["ipam"] = None
     return PortNetwork(**keys)
+
+
+def check_for_child(network: Network, kind: str) -> None:
+    """Raises ValueError for what a child link of that kind cannot have."""
+    if network.keep:
+        raise ValueError(f"keep: with {kind}, the port and its addresses stay on the node; remove this key")
+    if network.vlan and kind == "ipvlan":
+        raise ValueError("vlan: ipvlan delivers nothing to a VLAN link on top of it; use macvlan")
 
 
 def parse_address(text: str, subject: str) -> IpInterface:

@@ -19,7 +19,7 @@ from hardpoint.linux.pci import (
     may_have_interface,
 )
 from hardpoint.linux.sriov import ParentLinks
-from hardpoint.ports.network import Network, link_name, resolve
+from hardpoint.ports.network import CHILD_KIND, Network, link_name, resolve
 from hardpoint.ports.requests import port_configs
 from hardpoint.ports.vf_lending import has_link
 
@@ -51,7 +51,7 @@ class Variables(Struct, frozen=True):
     driver: str = ""  # for devices that have no such attribute
 
     def __call__(self, devices: Sequence[Device]) -> Mapping[str, str]:
-        lists = {"PCIDEVICE": [device.id for device in devices]}
+        lists = {"PCIDEVICE": [_pci_address(device) for device in devices]}
         if self.network is not None:
             lists["NETDEVICE"] = [self._link_name(device, self.network) for device in devices]
             lists["PTPDEVICE"] = [_clock_path(device) for device in devices]
@@ -191,6 +191,11 @@ def _device(candidate: Candidate, problem: str, clock: tuple[DeviceNode, ...]) -
         exclusive=True,
         hardware=(Hardware("pci", function.address), *(base.hardware or ())),
     )
+
+
+def _pci_address(device: Device) -> str:
+    """A bond's child has none."""
+    return str(device.attributes.get("pciAddress", "")) if CHILD_KIND in device.attributes else device.id
 
 
 def _clock_path(device: Device) -> str:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from hardpoint.api.model import Attachment, Device, Held, NetworkData, Sandbox
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
-from hardpoint.ports.network import PortConfig, resolve
+from hardpoint.ports.network import CHILD_KIND, PortConfig, resolve
 from hardpoint.ports.offers import name_in_pod
 from hardpoint.ports.requests import (
     ANNOTATION,
@@ -28,7 +28,7 @@ class PortProvider(Provider, frozen=True):
         raise NotImplementedError
 
     def served(self, host: Host, held: Held) -> Collection[str]:
-        """The addresses of the functions that it gives to pods whole, which `pci` entries leave to it."""
+        """The addresses of the functions that it lends or shares, which `pci` entries leave to it."""
         return ()
 
     def check_parameters(self, devices: Sequence[Device]) -> None:
@@ -45,7 +45,7 @@ class PortProvider(Provider, frozen=True):
     ) -> Mapping[str, NetworkData]:
         """A port that has a record keeps the network in it."""
         from hardpoint.ports import lending
-        from hardpoint.ports.arrival import Wanted
+        from hardpoint.ports.arrival import ChildOf, Wanted
 
         try:
             asked = self._asked_by_pod(held, devices, annotations)
@@ -56,7 +56,13 @@ class PortProvider(Provider, frozen=True):
             config = asked.get(device.id, PortConfig())
             network = resolve(self.pool_of(device).network, [*port_configs(device), config])
             driver = str(device.attributes.get("driver", self.driver))
-            ports.append(Wanted(device.id, driver, name_in_pod(device, driver, network), network))
+            parent = None
+            if CHILD_KIND in device.attributes:
+                functions = tuple(piece.name for piece in device.hardware or () if piece.kind == "pci")
+                parent = ChildOf(
+                    str(device.attributes[CHILD_KIND]), str(device.attributes["interface"]), functions
+                )
+            ports.append(Wanted(device.id, driver, name_in_pod(device, driver, network), network, parent))
         by_id = {device.id: device for device in devices}
         return lending.lend(
             host, held, ports, sandbox, lambda device_id, saved: save(by_id[device_id], saved)

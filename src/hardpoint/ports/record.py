@@ -79,7 +79,40 @@ class InPod(Struct, frozen=True, omit_defaults=True):
         return self.lease is not None and self.lease.addresses is None
 
 
-class SavedLink(Struct, frozen=True, rename="camel"):
+class _Lent(Struct, frozen=True, kw_only=True, rename="camel"):
+    pod: InPod | None = None
+
+    @property
+    def kept(self) -> list[LinkAddress]:
+        """The addresses that it takes into the pod."""
+        return self._on_node if self.pod and self.pod.network.keep else []
+
+    @property
+    def in_pod(self) -> tuple[str, ...]:
+        """All of its addresses in the pod, each with its prefix length."""
+        given = self.pod.given if self.pod else ()
+        return *given, *(f"{address.local}/{address.prefix}" for address in self.kept)
+
+    @property
+    def reserved(self) -> list[str]:
+        """The addresses that it has in the pod or will have again on the node, without prefix lengths."""
+        return [*without_prefixes(self.in_pod), *(address.local for address in self._on_node)]
+
+    @property
+    def _on_node(self) -> list[LinkAddress]:
+        return []
+
+
+class SavedChild(_Lent, frozen=True):
+    """A link that was made for a pod, on a port that stays on the node."""
+
+    name: str  # of that port, or of its bond
+    kind: str
+    index: int  # in the pod
+    functions: tuple[str, ...]  # the PCI addresses of the port, or of the bond's members
+
+
+class SavedLink(_Lent, frozen=True):
     """How the node had set a link up."""
 
     name: str
@@ -103,38 +136,25 @@ class SavedLink(Struct, frozen=True, rename="camel"):
     sysctls: dict[str, str] = {}  # the rest of them
     programs: dict[str, list[int]] = {}  # the IDs of BPF programs, by hook
     entries: tuple[SavedEntry, ...] = ()
-    pod: InPod | None = None
 
     @property
-    def kept(self) -> list[LinkAddress]:
-        """The addresses that it takes into the pod."""
-        return self._routable if self.pod and self.pod.network.keep else []
-
-    @property
-    def in_pod(self) -> tuple[str, ...]:
-        """All of its addresses in the pod, each with its prefix length."""
-        given = self.pod.given if self.pod else ()
-        return *given, *(f"{address.local}/{address.prefix}" for address in self.kept)
-
-    @property
-    def reserved(self) -> list[str]:
-        """The addresses that it has in the pod or will have again on the node, without prefix lengths."""
-        return [*without_prefixes(self.in_pod), *(address.local for address in self._routable)]
-
-    @property
-    def _routable(self) -> list[LinkAddress]:
+    def _on_node(self) -> list[LinkAddress]:
         return [address for address in self.addresses if not address.local.startswith("fe80:")]
+
+
+PortRecord = SavedLink | SavedChild
 
 
 def without_prefixes(addresses: tuple[str, ...]) -> list[str]:
     return [address.partition("/")[0] for address in addresses]
 
 
-def load(stored: Any) -> SavedLink:
+def load(stored: Any) -> PortRecord:
     """From the JSON data of any release. Raises msgspec.ValidationError for another kind of device's."""
-    if isinstance(stored, Mapping):
-        stored = _migrate(stored)
-    return msgspec.convert(stored, SavedLink)
+    fields = msgspec.convert(stored, dict[str, Any])
+    if "kind" in fields:
+        return msgspec.convert(fields, SavedChild)
+    return msgspec.convert(_migrate(fields), SavedLink)
 
 
 def _migrate(stored: Mapping[str, Any]) -> dict[str, Any]:

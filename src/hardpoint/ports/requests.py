@@ -11,11 +11,13 @@ import msgspec
 
 from hardpoint.api.model import DRA_DRIVER, Device
 from hardpoint.ports.network import (
+    CHILD_KIND,
     ClaimKey,
     IpInterface,
     Network,
     PortConfig,
     PortNetwork,
+    check_for_child,
     parse_address,
     resolve,
 )
@@ -53,6 +55,8 @@ def check_claim(ports: Sequence[tuple[Device, PortPool]]) -> None:
     for device, pool in ports:
         for config in port_configs(device)[device.class_parameters :]:
             check_choice(device, pool, config)
+        if CHILD_KIND in device.attributes:
+            check_for_child(resolve(pool.network, port_configs(device)), str(device.attributes[CHILD_KIND]))
     _check_distinct(ports)
 
 
@@ -89,7 +93,7 @@ def _refusal(pool: PortPool, decided: PortNetwork, key: str, value: Any) -> str:
 
 
 def pod_addresses(annotations: Mapping[str, str], pools: Sequence[str]) -> list[IpInterface | None]:
-    """`pools` has the resource of each of the pod's ports. Gives each an address, or None. Raises ValueError."""
+    """`pools` has each port's resource. Gives each port an address, or None. Raises ValueError."""
     text = annotations.get(ANNOTATION, "").strip()
     if not text:
         return [None] * len(pools)

@@ -19,11 +19,12 @@ from hardpoint.api.model import (
     Scan,
 )
 from hardpoint.linux.host import Host
+from hardpoint.ports.network import CHILD_KINDS
 from hardpoint.ports.offers import as_before_the_move, is_held, left_behind
 from hardpoint.providers.onload.declaration import DECLARATION, mistakes
 from hardpoint.providers.onload.ports import Port, driver_warning, find_ports
 from hardpoint.providers.onload.profile import ProfileError, load_profile
-from hardpoint.providers.onload.resources import slots, whole_ports
+from hardpoint.providers.onload.resources import pooled_ports, slots
 from hardpoint.providers.onload.settings import OnloadSettings
 from hardpoint.providers.onload.software import (
     MODULE,
@@ -58,12 +59,12 @@ class Onload(OnloadSettings, frozen=True):
         if self.mode == "shared":
             scan = Scan([slots(self, host, ports, software, base)])
         else:
-            scan = whole_ports(self, host, held, ports, base)
+            scan = pooled_ports(self, host, held, ports, software, base)
 
         warnings = []
         if software.version:
             warnings += [driver_warning(host, port) for port in ports if port.address not in held.attachments]
-        if self.mode != "exclusive":
+        if not self.attaches:
             lent = [port.address for port in present if port.address in held.attachments]
             warnings += [left_behind(held.attachments[address]) for address in lent]
         warnings += self._idle_selectors(named, present)
@@ -82,7 +83,8 @@ class Onload(OnloadSettings, frozen=True):
     def software(self, host: Host) -> Software:
         amds = f"{self.host_onload_path.rstrip('/')}/usr/lib64"
         system = system_libraries(host)
-        return examine(host, [amds, *system] if self.mode == "shared" else [*system, amds], self.version)
+        gives_libraries = self.mode == "shared" or self.mode in CHILD_KINDS
+        return examine(host, [amds, *system] if gives_libraries else [*system, amds], self.version)
 
     def attach(
         self,
@@ -149,7 +151,7 @@ class Onload(OnloadSettings, frozen=True):
         for text in self.selectors:
             # A function's second interface is never offered, but it is no mistake to exclude it.
             ports = [*named, *_by_interface(present)] if text in self.exclude else named
-            if not any(Pattern.parse(text).matches(port.function) for port in ports):
+            if not any(port.matches(Pattern.parse(text)) for port in ports):
                 yield f"{text} in the config names no port of this node"
 
     def _base_device(self, host: Host, software: Software) -> Device:

@@ -6,6 +6,7 @@ from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import PciFunction, interface_problem, pci_functions
 from hardpoint.ports.offers import attributes_of
+from hardpoint.providers.selectors import Pattern
 
 DRIVER = "sfc"
 
@@ -45,6 +46,12 @@ class Port(NamedTuple):
     def name(self) -> str:
         """Empty while it has no interface in the node's network namespace."""
         return self.interface.name
+
+    def matches(self, pattern: Pattern) -> bool:
+        """A member of a bond goes by the bond's name too."""
+        bond = self.interface.master
+        as_bond = bool(bond) and pattern.matches(self.function.with_interfaces(Interface(bond)))
+        return as_bond or pattern.matches(self.function)
 
     def by_interface(self) -> list["Port"]:
         """Once for each interface: an X3522 with DSFP cables has two to a function."""

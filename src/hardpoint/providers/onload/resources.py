@@ -1,4 +1,4 @@
-"""The resources of each mode: slots on the node's Onload, or whole ports. `base` has what all share."""
+"""The resources of each mode: slots on the node's Onload, or pools of ports. `base` has what all share."""
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from hardpoint.api.model import Device, Grant, Held, Mount, Resource, Scan
 from hardpoint.linux.host import Host
 from hardpoint.linux.interface_use import netns_problem
+from hardpoint.ports.network import CHILD_KINDS
 from hardpoint.ports.offers import Candidate, Variables, holders_of, offer
+from hardpoint.ports.parents import offer_children
 from hardpoint.providers.onload.ports import DRIVER, Port
 from hardpoint.providers.onload.settings import OnloadSettings
 from hardpoint.providers.onload.software import Software, is_file
@@ -58,17 +60,31 @@ def with_libraries(settings: OnloadSettings, host: Host, software: Software, bas
     return replace(base, grant=Grant(base.grant.nodes, tuple(mounts), env), problem=problem)
 
 
-def whole_ports(
-    settings: OnloadSettings, host: Host, held: Held, ports: Sequence[Port], base: Device
+def pooled_ports(
+    settings: OnloadSettings, host: Host, held: Held, ports: Sequence[Port], software: Software, base: Device
 ) -> Scan:
-    """Exclusive and multus modes."""
+    """Every other mode. A pool lends its ports whole, or gives each pod a child link."""
     names = settings.resources
     if problem := netns_problem(host, [port.address for port in ports]):
         return Scan(
             warnings=[f"Onload: no port is offered: {problem}"], missing=dict.fromkeys(names, problem)
         )
-    moved = settings.mode == "exclusive"
-    devices, left_out = offer(host, held, list(_candidates(settings, held, ports, base)), moved)
+    moved = settings.attaches
+    candidates = list(_candidates(settings, held, ports, base))
+    shared = [name for name in names if settings.mode_of(name) in CHILD_KINDS]
+    whole = [candidate for candidate in candidates if candidate.resource not in shared]
+    devices, left_out = offer(host, held, whole, moved)
+    for name in shared:
+        parents = [
+            candidate._replace(base=with_libraries(settings, host, software, candidate.base))
+            for candidate in candidates
+            if candidate.resource == name
+        ]
+        children = offer_children(
+            host, held, parents, settings.mode_of(name), settings.count_of(name), "sfc-"
+        )
+        devices |= children.devices
+        left_out += children.left_out
 
     withdrawn = {}
     reasons: dict[str, list[str]] = {}  # by resource

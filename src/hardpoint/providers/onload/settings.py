@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from hardpoint._util.shapes import Copies, shape
 from hardpoint.api.model import Device, check_resource_name
-from hardpoint.ports.network import ClaimKey, Network
+from hardpoint.ports.network import CHILD_KINDS, ClaimKey, Count, Network, check_for_child
 from hardpoint.ports.offers import variable_suffix
 from hardpoint.ports.provider import PortProvider
 from hardpoint.ports.requests import PortPool
@@ -25,6 +25,8 @@ class PoolEntry(Struct, frozen=True, rename="camel", forbid_unknown_fields=True)
     name: str  # a resource name, or its last part
     ports: tuple[str, ...]
     # Where one of these is None, the section's setting holds.
+    mode: Literal["exclusive", "macvlan", "ipvlan"] | None = None
+    count: Count | None = None
     network: Network | None = None
     claims_may_set: tuple[ClaimKey, ...] | None = None
     address_annotation: bool | None = None
@@ -33,7 +35,7 @@ class PoolEntry(Struct, frozen=True, rename="camel", forbid_unknown_fields=True)
 class OnloadSettings(PortProvider, frozen=True):
     driver = DRIVER
 
-    mode: Literal["shared", "exclusive", "multus"] = "shared"
+    mode: Literal["shared", "exclusive", "multus", "macvlan", "ipvlan"] = "shared"
     version: Annotated[Text, shape(quoted=True)] | None = None
     resource_name: str | None = None
     annotation_key: str = "device.sfc.onload-version"
@@ -42,10 +44,11 @@ class OnloadSettings(PortProvider, frozen=True):
     profile: Text | None = None
     shared_queues: bool = False
     host_onload_path: Text = "/opt/onload"
-    # Whole ports only:
+    # Not in shared mode:
     pools: tuple[PoolEntry, ...] = ()
     socket_name: Text = "sfcNIC"
-    # Exclusive mode only:
+    # Only where hardpoint gives pods their links:
+    count: Count | None = None
     network: Network | None = None
     claims_may_set: tuple[ClaimKey, ...] | None = None
     address_annotation: bool | None = None
@@ -60,9 +63,11 @@ class OnloadSettings(PortProvider, frozen=True):
 
     def __post_init__(self) -> None:
         if self.pools and self.mode == "shared":
-            raise ValueError("pools are of whole ports; set mode to exclusive or multus")
-        if self.mode != "exclusive" and (self.network or any(pool.network for pool in self.pools)):
+            raise ValueError("pools are of ports; set mode to exclusive, multus, macvlan or ipvlan")
+        if not self.attaches and (self.network or any(pool.network for pool in self.pools)):
             raise ValueError("network is for ports that hardpoint moves; set mode to exclusive, or remove it")
+        if not self.attaches and any(pool.mode for pool in self.pools):
+            raise ValueError("a pool can have a mode only if the section's is exclusive, macvlan or ipvlan")
         if self.set_preload and self.mount_onload:
             raise ValueError("mountOnload and setPreload are two ways to load Onload; set setPreload: false")
         paths = {"hostOnloadPath": self.host_onload_path, "baseMountPath": self.base_mount_path or "/"}
@@ -73,6 +78,7 @@ class OnloadSettings(PortProvider, frozen=True):
         if not all(text.isprintable() for text in texts):
             raise ValueError("a path holds a control character; remove it")
         self._check_names()
+        self._check_children()
         self._check_match()
         for text in self.selectors:
             Pattern.parse(text)
@@ -99,6 +105,16 @@ class OnloadSettings(PortProvider, frozen=True):
                 raise ValueError(f"pool {pool.name} has no ports; list some")
             taken.add(suffix)
 
+    def _check_children(self) -> None:
+        for resource in self.resources:
+            entry, mode = self.entry_for(resource), self.mode_of(resource)
+            if mode in CHILD_KINDS:
+                check_for_child(self.pool_named(resource).network, mode)
+            elif entry and entry.count:
+                raise ValueError(f"count: each port of pool {entry.name} has one holder; set mode to macvlan")
+        if self.count and not any(self.mode_of(resource) in CHILD_KINDS for resource in self.resources):
+            raise ValueError("count: is for the modes macvlan and ipvlan; shared mode has maxPods")
+
     def _check_match(self) -> None:
         try:
             if "[[:" in (self.match or ""):
@@ -106,6 +122,10 @@ class OnloadSettings(PortProvider, frozen=True):
             re.compile(self.match or "")
         except (re.error, RecursionError, OverflowError) as error:
             raise ValueError(f"match is not a regular expression: {error}") from None
+
+    @property
+    def attaches(self) -> bool:
+        return self.mode == "exclusive" or self.mode in CHILD_KINDS
 
     @property
     def resource(self) -> str:
@@ -139,6 +159,14 @@ class OnloadSettings(PortProvider, frozen=True):
     def entry_for(self, resource: str) -> PoolEntry | None:
         return next((pool for pool in self.pools if self.resource_of(pool) == resource), None)
 
+    def mode_of(self, resource: str) -> str:
+        entry = self.entry_for(resource)
+        return entry.mode if entry and entry.mode else self.mode
+
+    def count_of(self, resource: str) -> int | None:
+        entry = self.entry_for(resource)
+        return entry.count if entry and entry.count else self.count
+
     def pool_named(self, resource: str) -> PortPool:
         """With the section's settings filled in. The ports that no pool names are one too."""
         entry = self.entry_for(resource) or PoolEntry(resource, ())
@@ -155,4 +183,4 @@ class OnloadSettings(PortProvider, frozen=True):
 
 
 def _any_matches(selectors: tuple[str, ...], port: Port) -> bool:
-    return any(Pattern.parse(text).matches(port.function) for text in selectors)
+    return any(port.matches(Pattern.parse(text)) for text in selectors)

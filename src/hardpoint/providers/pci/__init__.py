@@ -54,7 +54,7 @@ class Pci(Settings, frozen=True):
         records = vf_lending.Records(held, save)
         for device in devices:
             records.set_up(host, device, self.vf)
-        if not self.moves:
+        if not self.gives_links:
             return {}
         return super().attach(host, records.held_links(), devices, sandbox, annotations, records.save_link)
 

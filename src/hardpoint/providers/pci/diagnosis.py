@@ -132,6 +132,6 @@ def _without_files(host: Host, chosen: Sequence[PciFunction]) -> Iterator[Advice
 
 def _unmoved(entry: Settings, chosen: Sequence[PciFunction]) -> Iterator[Advice]:
     has_interfaces = any(function.is_network and function.interface_names for function in chosen)
-    if has_interfaces and entry.api == "dra" and not entry.moves and not entry.shares_rdma:
+    if has_interfaces and entry.api == "dra" and not entry.gives_links and not entry.shares_rdma:
         cause = "through DRA, nothing moves these functions' interfaces into a pod"
         yield cause, "Set mode: exclusive, or api: device-plugin for Multus."

@@ -23,7 +23,7 @@ from hardpoint.linux.pci import (
 )
 from hardpoint.linux.sriov import ParentLinks
 from hardpoint.ports import vf
-from hardpoint.ports.network import Network
+from hardpoint.ports.network import CHILD_KINDS, Network
 from hardpoint.ports.offers import (
     Candidate,
     Variables,
@@ -33,6 +33,7 @@ from hardpoint.ports.offers import (
     left_behind,
     offer,
 )
+from hardpoint.ports.parents import offer_children
 from hardpoint.ports.provider import PortProvider
 from hardpoint.providers.pci.diagnosis import why_none_is_chosen
 from hardpoint.providers.pci.grants import GROUPS, VHOST_NET, Environment, Files, FunctionFiles
@@ -79,11 +80,13 @@ class EntryScan:
         why = netns_problem(host, [ports[0].address, ports[-1].address]) if ports else ""
         if why:
             return Scan(warnings=[f"{name}: no function is offered: {why}"], missing={name: why})
-        if self._entry.moves:
+        if self._entry.gives_links:
             # It is loaded now, so that the first pod's start does not wait for it.
             import_module("hardpoint.ports.lending")
 
         refusals = self._served_by_others(list(chosen))
+        if self._entry.mode in CHILD_KINDS:
+            return self._offer_children(chosen, refusals)
         # A pod that asks for one of a pool must not be given the card, which resets the others.
         refusals |= {function.physfn: HAS_VIRTUAL_FUNCTIONS for function in chosen if function.parent}
         candidates = [
@@ -93,6 +96,15 @@ class EntryScan:
         offered, left_out = offer(host, self._held, candidates, self._entry.moves)
         has_network = any(function.is_network for function in chosen)
         return self._result(offered.get(name, []), left_out, has_network)
+
+    def _offer_children(self, chosen: Mapping[PciFunction, Selector], refusals: Mapping[str, str]) -> Scan:
+        entry = self._entry
+        parents = []
+        for function, selector in chosen.items():
+            base = self._base_device(function, selector)
+            parents.append(Candidate(function, self._name, base, "", refusals.get(function.address, "")))
+        offered, left_out = offer_children(self._host, self._held, parents, entry.mode, entry.count)
+        return self._result(offered.get(self._name, []), left_out, has_network=False)
 
     def _share(self, chosen: Mapping[PciFunction, Selector]) -> Scan:
         """Slots on each function's RDMA files. Nothing moves, so the node may go on using the function."""
@@ -121,7 +133,7 @@ class EntryScan:
 
     def _result(self, devices: Sequence[Device], left_out: Sequence[Candidate], has_network: bool) -> Scan:
         entry, name = self._entry, self._name
-        network = (entry.network or Network()) if entry.moves else None
+        network = (entry.network or Network()) if entry.gives_links else None
         resource = Resource(
             name,
             devices,
@@ -223,7 +235,7 @@ class EntryScan:
         problem = files.problem or self._driver_problem(function, selector, bool(files.nodes))
         problem = problem or self._vf_problem(function)
         # In multus mode, a CNI plugin can move the RDMA device along with the interface.
-        stays_on_node = self._entry.moves or self._entry.shares_rdma
+        stays_on_node = self._entry.gives_links or self._entry.shares_rdma
         if rdma_devices.names and stays_on_node and rdma.is_confined(self._host):
             problem = problem or _CONFINED
         return Device(

@@ -1,21 +1,17 @@
 """One entry of the config's `pci` list."""
 
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Literal
-
-from msgspec import Meta
+from typing import ClassVar, Literal
 
 from hardpoint._util.shapes import Env, check_env
 from hardpoint.api.model import EMPTY, check_resource_name
 from hardpoint.linux.pci import PciFunction
-from hardpoint.ports.network import ClaimKey, Network
+from hardpoint.ports.network import CHILD_KINDS, ClaimKey, Count, Network, check_for_child
 from hardpoint.ports.provider import PortProvider
 from hardpoint.ports.vf import VfSettings
 from hardpoint.providers.selectors import DeviceType, Matcher, Selector, parse_address
 
 MAX_SELECTORS = 256
-
-Count = Annotated[int, Meta(ge=1, le=1000, description="How many containers may share each function")]
 
 
 class Settings(PortProvider, frozen=True, kw_only=True):
@@ -26,7 +22,7 @@ class Settings(PortProvider, frozen=True, kw_only=True):
     selectors: tuple[Selector, ...]
     domain: str = "devic.es"
     device_type: DeviceType | None = None
-    mode: Literal["multus", "exclusive"] = "multus"
+    mode: Literal["multus", "exclusive", "macvlan", "ipvlan"] = "multus"
     network: Network | None = None
     vf: VfSettings | None = None
     claims_may_set: tuple[ClaimKey, ...] | None = None
@@ -43,12 +39,16 @@ class Settings(PortProvider, frozen=True, kw_only=True):
             raise ValueError(f"name: {error}") from None
         if not 0 < len(self.selectors) <= MAX_SELECTORS:
             raise ValueError(f"selectors: list from 1 to {MAX_SELECTORS}")
-        if self.network and not self.moves:
+        if self.network and not self.gives_links:
             raise ValueError(
                 "network: is for ports that hardpoint moves; set mode to exclusive, or remove it"
             )
-        if self.moves and self.device_type == "accelerator":
+        if self.gives_links and self.device_type == "accelerator":
             raise ValueError("mode: an accelerator has no interface to move; remove this key")
+        if self.network and self.mode in CHILD_KINDS:
+            check_for_child(self.network, self.mode)
+        if self.vf and self.mode in CHILD_KINDS:
+            raise ValueError(f"vf: with {self.mode}, no one pod has the function; set it on the node")
         if self.count and self.moves:
             raise ValueError("count: a function that moves has one holder; remove count or mode")
         if self.shares_rdma and not all(selector.is_rdma for selector in self.selectors):
@@ -73,8 +73,12 @@ class Settings(PortProvider, frozen=True, kw_only=True):
 
     @property
     def attaches(self) -> bool:
-        """Whether a function is changed for its pod, and put back afterwards."""
-        return self.moves or self.vf is not None
+        """Whether something is changed for a function's pod, and put back afterwards."""
+        return self.gives_links or self.vf is not None
+
+    @property
+    def gives_links(self) -> bool:
+        return self.moves or self.mode in CHILD_KINDS
 
     @property
     def shares_rdma(self) -> bool:

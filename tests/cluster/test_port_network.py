@@ -179,6 +179,9 @@ async def test_a_step_that_fails_names_itself_and_costs_neither_the_port_nor_a_l
         f"network: {{{leases.ipam}, {astray}}}": "cannot add the route to 10.9.0.0/16 through 10.1.1.1",
         "network: {ipam: {type: noted}}": "cannot take a lease through the IPAM plugin noted: .*no IP ranges",
         "network: {ipam: {type: absent}}": "absent is not installed; install it, or set --cni-bin-dir",
+        "network: {sysctls: {net.core.nothing: 1}}": "cannot set net.core.nothing: No such file",
+        "network: {ethtool: {rings: {rx: 64}}}": "cannot set ethtool.rings of ens1f0 to rx: 64",
+        "network: {ethtool: {features: {sg: off, lro: on}}}": "the driver of ens1f0 will not turn lro on",
         "network: {name: cni0}": "cannot be named cni0: the pod has another interface of that name",
         "addressAnnotation: false": "sfc-nic-ip sets addresses: solarflare/smartNIC lets no pod choose",
         f"network: {{{leases.ipam}}}": "sfc-nic-ip sets addresses: .* to claimsMaySet",
@@ -300,3 +303,25 @@ async def test_rarer_routes_go_along_and_come_back(rig):
     rig.delete("trader")
     await rig.returned()
     assert describe(rig.node, FIRST) == before
+
+
+async def test_a_pod_is_tuned_and_the_node_is_not(rig):
+    def shown(namespace, *paths):
+        files = [f"/proc/sys/net/{path}" for path in paths]
+        return subprocess.check_output([*namespace.prefix, "cat", *files], text=True).split()
+
+    def joins(namespace, groups):
+        with namespace.entered(), socket.socket(type=socket.SOCK_DGRAM) as ear:
+            for number in range(groups):
+                request = socket.inet_aton(f"239.1.0.{number}") + socket.inet_aton("192.0.2.1")
+                ear.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, request)
+
+    sysctls = "net.ipv4.igmp_max_memberships: 200, net.ipv4.conf.IFNAME.arp_ignore: 2"
+    await rig.start(f"network: {{name: a.b, sysctls: {{{sysctls}}}}}")
+    pod = rig.schedule("trader")
+    await rig.start_container()
+    joins(pod, 100)
+    assert shown(pod, "ipv4/conf/a.b/arp_ignore") == ["2"]
+    rig.delete("trader")
+    await rig.returned()
+    assert shown(rig.node, "ipv4/igmp_max_memberships", "ipv4/conf/ens1f0/arp_ignore") == ["20", "0"]

@@ -83,6 +83,8 @@ ROUTES = {"routes": [{"dst": "239.0.0.0/8"}]}
         ("", {}, {"name": "a", "mtu": 1500, "keep": False, **ADDRESSES, **ROUTES}, None),
         ("", {}, {"keep": True}, "keep"),
         ("", {}, {"vlan": 5}, "vlan"),
+        ("", {}, {"sysctls": {"net.core.somaxconn": 9}}, "sysctls"),
+        ("", {}, {"ethtool": {"rings": {"rx": 64}}}, "ethtool"),
         ("", {}, {"mtu": 9000}, "mtu"),
         ("network: {mtu: 9000}", {}, {"mtu": 4000}, None),
         ("network: {mtu: 1400}", {}, {"mtu": 1500}, "mtu"),

@@ -41,12 +41,30 @@ def test_a_plugin_gets_its_keys_and_types_as_written():
         ("{routes: [{dst: 10.9.0.0/16, gw: 10.0.0.1/24}]}", "gw: '10.0.0.1/24' is not an address"),
         ("{ipam: host-local}", "ipam: expected 'key: value' lines"),
         ("{ipam: {type: ../../bin/sh}}", "a plugin's file name"),
+        ("{ipam: {type: whereabouts}}", "another pod would get a live address"),
+        ("{sysctls: {kernel.panic: 1}}", "'kernel.panic' is not a network sysctl"),
+        ("{sysctls: {net.ipv4/../../kernel.panic: 1}}", "is not a network sysctl"),
+        ('{sysctls: {net.core.somaxconn: "1\\n2"}}', "must be one line"),
+        ("{ethtool: {rings: {rx: -1}}}", "rx: '-1' will not do"),
+        ("{ethtool: {features: {'g*': true}}}", "is not a feature"),
         pytest.param("{routes: [%s]}" % ("{dst: 10.0.0.0/8}," * 65), "limit of 64", id="many"),
     ],
 )
 def test_a_bad_network_is_explained(text, message):
     with pytest.raises(ConfigError, match=message):
         network(text)
+
+
+def test_tuning_is_read_as_users_type_it():
+    found = network(
+        "{sysctls: {net.ipv4.conf.IFNAME.arp_ignore: 2, net.ipv4.tcp_rmem: 1 2 3},"
+        " ethtool: {coalesce: {rx-usecs: '0'}, features: {gro: off, lro: 'True'}}}"
+    )
+    assert {key: str(value) for key, value in found.sysctls.items()} == {
+        "net.ipv4.conf.IFNAME.arp_ignore": "2",
+        "net.ipv4.tcp_rmem": "1 2 3",
+    }
+    assert (found.ethtool.coalesce.rx_usecs, found.ethtool.features) == (0, {"gro": False, "lro": True})
 
 
 def test_only_ports_that_hardpoint_moves_have_a_network():

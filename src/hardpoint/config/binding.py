@@ -209,6 +209,8 @@ def _convert(wanted: Any, entry: Entry, warnings: list[str]) -> Any:
     if wanted is bool:
         return _choose(BOOLEANS, entry, "true or false")
     if origin in (dict, collections.abc.Mapping) and arguments and isinstance(entry.value, Mapping):
+        if arguments[1] is bool:
+            return {key: _convert(bool, value, warnings) for key, value in entry.pairs()}
         # Each value is tried by itself first, so that an error names its key.
         for _, value in entry.pairs():
             _check_quotes(arguments[1], value, warnings)

@@ -95,7 +95,8 @@ class Arrival:
         addressed = {}  # the port itself, or its VLAN
         for device_id, port in ports.items():
             health.note(device_id, port)
-            addressed[device_id] = pod_network.raise_links(self.pod, port, self._in_pod(device_id))
+            with netns.inside(self.namespace):
+                addressed[device_id] = pod_network.raise_links(self.pod, port, self._in_pod(device_id))
 
         unleased = [device_id for device_id in ports if self._in_pod(device_id).awaits_lease]
         if unleased:  # a plugin such as dhcp talks over the link
@@ -142,11 +143,8 @@ class Arrival:
     def _configure(self, device_id: str, port: Link, addressed: Link) -> list[tuple[int, list[str]]]:
         """What is kept goes on the port, as on the node. Gives each link's index with its addresses."""
         record, wanted = self.records[device_id], self._in_pod(device_id)
-        with netns.inside(self.namespace):
-            for link in {port.ifindex: port, addressed.ifindex: addressed}.values():
-                pod_network.accept_any_source(self.pod, link)
-            if wanted.network.keep and isinstance(record, SavedLink):
-                pod_network.add_kept(self.pod, port, record)
-            pod_network.add_given(self.pod, addressed, wanted)
+        if wanted.network.keep and isinstance(record, SavedLink):
+            pod_network.add_kept(self.pod, port, record)
+        pod_network.add_given(self.pod, addressed, wanted)
         kept = [address.local for address in record.kept]
         return [(port.ifindex, kept), (addressed.ifindex, without_prefixes(wanted.given))]

@@ -18,7 +18,7 @@ from typing import NamedTuple
 Words = list[int]
 
 _ETHTOOL, _SET_TIMESTAMPING, _GET_TIMESTAMPING = 0x8946, 0x89B0, 0x89B1  # ioctl requests
-_GET_FEATURES, _SET_FEATURES = 0x3A, 0x3B
+_GET_FEATURES, SET_FEATURES = 0x3A, 0x3B
 _GET_LINK_MODES, _SET_LINK_MODES = 0x4C, 0x4D
 _GET_RSS, _SET_RSS = 0x46, 0x47
 _GET_HASH_FIELDS, _SET_HASH_FIELDS = 0x29, 0x2A
@@ -65,6 +65,13 @@ def call(name: str, command: int, words: Sequence[int]) -> Words:
     return _ioctl(name, _ETHTOOL, [command, *words])[1:]
 
 
+def feature_blocks(name: str) -> list[Words]:
+    """For each 32 features: which can change, which are wanted, which are on, and which never change."""
+    (count,) = call(name, _GET_FEATURES, [0])
+    words = call(name, _GET_FEATURES, [count, *[0] * 4 * count])[1:]
+    return [words[start : start + 4] for start in range(0, len(words), 4)]
+
+
 def _ioctl(name: str, request: int, words: Sequence[int]) -> Words:
     data = array.array("I", words)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
@@ -93,16 +100,15 @@ def _plain(
 
 def _read_offloads(name: str) -> Words:
     """The number of blocks of 32, and for each which features can change and which of those are wanted."""
-    (count,) = call(name, _GET_FEATURES, [0])
-    blocks = call(name, _GET_FEATURES, [count, *[0] * 4 * count])[1:]
-    words = [count]
-    for changeable, wanted in zip(blocks[0::4], blocks[1::4], strict=True):
+    blocks = feature_blocks(name)
+    words = [len(blocks)]
+    for changeable, wanted, _, _ in blocks:
         words += changeable, wanted & changeable
     return words
 
 
 def _write_offloads(name: str, words: Words) -> None:
-    call(name, _SET_FEATURES, words)
+    call(name, SET_FEATURES, words)
 
 
 class _LinkModes(NamedTuple):

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from hardpoint._util.shapes import Json
 
 NAME_LENGTH = 15  # of an interface
-MAX_ITEMS = 64  # routes, or addresses: each costs the pod's start some milliseconds
+MAX_ITEMS = 64  # of any list: each costs the pod's start some milliseconds
 CHILD_KINDS = ("macvlan", "ipvlan")
 CHILD_KIND = "childKind"  # the attribute that has one of those, on a device that is a child link
 
@@ -19,7 +19,9 @@ IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 Mtu = Annotated[int, Meta(ge=68, le=65535)]
 Vlan = Annotated[int, Meta(ge=1, le=4094)]
 Count = Annotated[int, Meta(ge=1, le=1000, description="How many containers may share each port or function")]
-ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan"]  # those of `PortConfig`
+Setting = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Sysctls = dict[str, str | int]
+ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan", "sysctls", "ethtool"]
 
 
 class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -45,6 +47,43 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
             )
 
 
+class Rings(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    rx: Setting | None = None
+    tx: Setting | None = None
+
+
+class Channels(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    rx: Setting | None = None
+    tx: Setting | None = None
+    other: Setting | None = None
+    combined: Setting | None = None
+
+
+class Coalesce(Struct, frozen=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
+    rx_usecs: Setting | None = None
+    rx_frames: Setting | None = None
+    tx_usecs: Setting | None = None
+    tx_frames: Setting | None = None
+    adaptive_rx: bool | None = None
+    adaptive_tx: bool | None = None
+
+
+class Ethtool(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """None leaves a setting as the node has it."""
+
+    rings: Rings | None = None
+    channels: Channels | None = None
+    coalesce: Coalesce | None = None
+    features: dict[str, bool] | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.features or ()) > MAX_ITEMS:
+            raise ValueError(f"features: more than the limit of {MAX_ITEMS}")
+        for feature in self.features or ():
+            if not re.fullmatch(r"[-\w]{1,32}", feature, re.ASCII):
+                raise ValueError(f"features: {feature[:60]!r} is not a feature, such as gro or rx-checksum")
+
+
 class Network(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """The `network` key of a section or a pool."""
 
@@ -54,8 +93,11 @@ class Network(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     vlan: Vlan | None = None
     routes: tuple[Route, ...] = ()
     ipam: Json | None = None
+    sysctls: Sysctls | None = None
+    ethtool: Ethtool | None = None
 
     def __post_init__(self) -> None:
+        _check_sysctls(self.sysctls or {})
         _check(self.name, self.vlan, self.routes)
         if self.ipam is not None:
             _check_plugin(self.ipam.get("type"))
@@ -76,8 +118,11 @@ class PortConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     vlan: Vlan | None = None
     routes: tuple[Route, ...] | None = None
     addresses: tuple[str, ...] | None = None
+    sysctls: Sysctls | None = None
+    ethtool: Ethtool | None = None
 
     def __post_init__(self) -> None:
+        _check_sysctls(self.sysctls or {})
         _check(self.name, self.vlan, self.routes or ())
         if len(self.addresses or ()) > MAX_ITEMS:
             raise ValueError(f"addresses: more than the limit of {MAX_ITEMS}")
@@ -104,6 +149,9 @@ def check_for_child(network: Network, kind: str) -> None:
     """Raises ValueError for what a child link of that kind cannot have."""
     if network.keep:
         raise ValueError(f"keep: with {kind}, the port and its addresses stay on the node; remove this key")
+    tuned = network.ethtool
+    if tuned and (tuned.rings or tuned.channels or tuned.coalesce):
+        raise ValueError(f"ethtool: a {kind} link has only features; set the rest on the node's port")
     if network.vlan and kind == "ipvlan":
         raise ValueError("vlan: ipvlan delivers nothing to a VLAN link on top of it; use macvlan")
 
@@ -126,6 +174,17 @@ def link_name(port: str, vlan: int | None) -> str:
 
 def _is_assignable(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
     return not (address.is_multicast or address.is_unspecified or address.is_loopback)
+
+
+def _check_sysctls(sysctls: Sysctls) -> None:
+    if len(sysctls) > MAX_ITEMS:
+        raise ValueError(f"sysctls: more than the limit of {MAX_ITEMS}")
+    for key, value in sysctls.items():
+        if not re.fullmatch(r"net(\.[-\w]{1,64}){2,6}", key, re.ASCII):
+            example = "net.ipv4.conf.IFNAME.force_igmp_version"
+            raise ValueError(f"sysctls: {key[:80]!r} is not a network sysctl, such as {example}")
+        if not re.fullmatch(r"[ -~]{1,1024}", str(value)):
+            raise ValueError(f"sysctls: the value of {key} must be one line, of up to 1,024 characters")
 
 
 def _check_plugin(plugin: object) -> None:

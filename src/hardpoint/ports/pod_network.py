@@ -1,4 +1,8 @@
-"""Sets up a port's network in its pod, and takes it down. Each step may be repeated."""
+"""Sets up a port's network in its pod, and takes it down.
+
+Each step may be repeated. Sysctls and ethtool go by the thread's namespace, so
+`raise_links` must be called inside the pod.
+"""
 
 import errno
 import ipaddress
@@ -8,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from hardpoint.ports import links, sysctls
+from hardpoint.ports import links, sysctls, tuning
 from hardpoint.ports.links import Link, Socket, attempting
 from hardpoint.ports.network import link_name
 from hardpoint.ports.record import InPod, LinkAddress, LinkRoute, SavedLink
@@ -25,25 +29,28 @@ _OFF, _LOOSE = 0, 2  # values of rp_filter
 
 
 def raise_links(pod: Socket, port: Link, wanted: InPod) -> Link:
-    """Gives the link for the addresses: the port, or its VLAN."""
-    mtu, vlan = wanted.network.mtu, wanted.network.vlan
-    if mtu and mtu != port.mtu:
-        with attempting(f"set the MTU of {port.name} to {mtu}"):
-            pod.link("set", index=port.ifindex, mtu=mtu)
-    _set_up(pod, port)
-    if not vlan:
-        return port
-    if not any(link.vlan == vlan for link in _vlans(pod, port)):
-        name = link_name(wanted.name, vlan)
-        with attempting(f"add the VLAN link {name}"):
-            pod.link("add", ifname=name, kind="vlan", link=port.ifindex, vlan_id=vlan)
-    tagged = next(link for link in _vlans(pod, port) if link.vlan == vlan)
-    _set_up(pod, tagged)
-    return tagged
+    """Gives the link for the addresses: the port, or its VLAN. Each is tuned before it is up."""
+    network = wanted.network
+    if network.mtu and network.mtu != port.mtu:
+        with attempting(f"set the MTU of {port.name} to {network.mtu}"):
+            pod.link("set", index=port.ifindex, mtu=network.mtu)
+    if network.ethtool:
+        tuning.set_ethtool(port.name, network.ethtool)
+    stack = [port]
+    if network.vlan:
+        stack.append(_tagged(pod, port, network.vlan, link_name(wanted.name, network.vlan)))
+    for link in stack:
+        # By default, Linux answers ARP for any of its addresses on any link.
+        sysctls.set_ipv4(link.ifindex, {sysctls.ARP_IGNORE: 1, sysctls.ARP_ANNOUNCE: 2})
+        _accept_any_source(pod, link)
+    tuning.set_sysctls(stack[-1].name, network.sysctls or {})
+    for link in stack:
+        _set_up(pod, link)
+    return stack[-1]
 
 
 def add_kept(pod: Socket, port: Link, saved: SavedLink) -> None:
-    """The addresses and routes that the port had on the node. This and the next two run inside the pod."""
+    """The addresses and routes that the port had on the node."""
     # Nothing in the pod renews a lease, or makes the route to a subnet. A label is of the old name.
     kept = [
         LinkAddress(
@@ -65,7 +72,22 @@ def add_given(pod: Socket, link: Link, wanted: InPod) -> None:
     _add(pod, link, addresses, [_route(route.dst, route.gw) for route in routes])
 
 
-def accept_any_source(pod: Socket, link: Link) -> None:
+def take_down(pod: Socket, port: Link) -> None:
+    """Removes what would stay behind the port. A VLAN link would even go on carrying its traffic."""
+    vlans = _vlans(pod, port)
+    tables = {_TABLES + link.ifindex for link in (port, *vlans)}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with attempting("remove a routing rule", fine=errno.EOPNOTSUPP):
+            for rule in list(pod.get_rules(family=family)):
+                table = rule.get_attr("FRA_TABLE")
+                if rule["family"] == family and table in tables:
+                    pod.rule("del", family=family, table=table, priority=rule.get_attr("FRA_PRIORITY"))
+    for link in vlans:
+        with attempting(f"remove the VLAN link {link.name!r}", fine=errno.ENODEV):
+            pod.link("del", index=link.ifindex)
+
+
+def _accept_any_source(pod: Socket, link: Link) -> None:
     """Turns off the link's rp_filter, and leaves that of the pod's other links as it is.
 
     A strict filter drops a feed whose source the pod would reach by its default route. A loose one still
@@ -86,19 +108,11 @@ def accept_any_source(pod: Socket, link: Link) -> None:
         sysctls.set_ipv4(link.ifindex, {sysctls.RP_FILTER: _OFF})
 
 
-def take_down(pod: Socket, port: Link) -> None:
-    """Removes what would stay behind the port. A VLAN link would even go on carrying its traffic."""
-    vlans = _vlans(pod, port)
-    tables = {_TABLES + link.ifindex for link in (port, *vlans)}
-    for family in (socket.AF_INET, socket.AF_INET6):
-        with attempting("remove a routing rule", fine=errno.EOPNOTSUPP):
-            for rule in list(pod.get_rules(family=family)):
-                table = rule.get_attr("FRA_TABLE")
-                if rule["family"] == family and table in tables:
-                    pod.rule("del", family=family, table=table, priority=rule.get_attr("FRA_PRIORITY"))
-    for link in vlans:
-        with attempting(f"remove the VLAN link {link.name!r}", fine=errno.ENODEV):
-            pod.link("del", index=link.ifindex)
+def _tagged(pod: Socket, port: Link, vlan: int, name: str) -> Link:
+    if not any(link.vlan == vlan for link in _vlans(pod, port)):
+        with attempting(f"add the VLAN link {name}"):
+            pod.link("add", ifname=name, kind="vlan", link=port.ifindex, vlan_id=vlan)
+    return next(link for link in _vlans(pod, port) if link.vlan == vlan)
 
 
 def _vlans(pod: Socket, port: Link) -> list[Link]:
@@ -123,9 +137,6 @@ def _route(destination: str, gateway: str | None = None) -> LinkRoute:
 def _add(pod: Socket, link: Link, addresses: Sequence[LinkAddress], routes: Sequence[LinkRoute]) -> None:
     """What is sent from one of the addresses leaves by this link, though another is on the same subnet."""
     table = _TABLES + link.ifindex
-    if any(":" not in address.local for address in addresses):
-        # By default, Linux answers ARP for any of its addresses on any link.
-        sysctls.set_ipv4(link.ifindex, {sysctls.ARP_IGNORE: 1, sysctls.ARP_ANNOUNCE: 2})
     for address in addresses:
         links.add_address(pod, link, address, at_once=True)
     routable = [address for address in addresses if not address.local.startswith("fe80:")]

@@ -83,6 +83,7 @@ ROUTES = {"routes": [{"dst": "239.0.0.0/8"}]}
         ("", {}, {"name": "a", "mtu": 1500, "keep": False, **ADDRESSES, **ROUTES}, None),
         ("", {}, {"keep": True}, "keep"),
         ("", {}, {"vlan": 5}, "vlan"),
+        ("", {}, {"bond": {}}, "bond"),
         ("", {}, {"sysctls": {"net.core.somaxconn": 9}}, "sysctls"),
         ("", {}, {"ethtool": {"rings": {"rx": 64}}}, "ethtool"),
         ("", {}, {"mtu": 9000}, "mtu"),

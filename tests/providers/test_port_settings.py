@@ -4,9 +4,10 @@ import msgspec
 import pytest
 
 from hardpoint._util.errors import ConfigError
+from hardpoint.kubelet.deviceplugin.preference import prefer
 from hardpoint.ports.network import Network, PortConfig, PortNetwork, Route, resolve
 from hardpoint.testing import simulate
-from hardpoint.testing.onload_host import BRIDGE, PORTS
+from hardpoint.testing.onload_host import BRIDGE, PORTS, plug_port, show_interface, show_interface_at
 from tests.support import load, scan
 
 FIRST, SECOND = PORTS
@@ -105,3 +106,55 @@ def test_a_port_has_its_own_clock_or_may_read_its_cards(host):
     host.directory(f"{BRIDGE}/{SECOND}/ptp/ptp2")
     host.plug("/dev/ptp2")
     assert clocks()[0] == "/dev/ptp4,/dev/ptp2"
+
+
+def test_a_bond_is_named_once_and_is_given_ports_of_different_cards(host):
+    simulate(host.root, "onload")
+    plug_port(host, "0000:3c:00.0")
+    show_interface(host, "0000:3c:00.0", "ens2f0", "00:0f:53:00:00:20")
+    (ports,) = scan(host, "onload: {mode: exclusive, network: {name: feed0, bond: {}}}", "onload").resources
+    devices = {device.id: device for device in ports.devices}
+    assert prefer(devices, list(devices), [], 2) == [FIRST, "0000:3c:00.0"]
+    assert ports.grant(ports.devices).env["NETDEVICE_SOLARFLARE_SMARTNIC"] == "feed0"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("mode: macvlan, network: {keep: true}", "stay on the node"),
+        ("mode: ipvlan, network: {vlan: 5}", "use macvlan"),
+        ("mode: macvlan, network: {bond: {}}", "make the bond on the node"),
+        ("mode: macvlan, network: {ethtool: {rings: {rx: 64}}}", "has only features"),
+        ("mode: exclusive, network: {keep: true, bond: {}}", "remove keep or bond"),
+        ("mode: exclusive, count: 4", "count: "),
+    ],
+)
+@pytest.mark.parametrize("section", ["onload: {%s}", "pci: [{name: a, selectors: [{drivers: [sfc]}], %s}]"])
+def test_what_a_mode_cannot_do_is_refused(section, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        load(section % settings)
+
+
+def test_a_bonds_members_are_shared_as_the_bond_and_a_bridges_are_not(host):
+    simulate(host.root, "onload")
+    for address, master in ((FIRST, "bond0"), (SECOND, "br0")):
+        show_interface_at(host, "/sys/devices/virtual", master, "02:00:00:00:00:01")
+        host.link(f"{BRIDGE}/{address}/net/{PORTS[address][0]}/master", f"/sys/devices/virtual/net/{master}")
+    host.directory("/sys/devices/virtual/net/bond0/bonding")
+    found = scan(host, "onload: {mode: macvlan, pools: [{name: feed, ports: [bond0], count: 2}]}", "onload")
+    feed, rest = found.resources
+    assert [(device.id, device.problem) for device in feed.devices] == [
+        ("sfc-bond0-0", ""),
+        ("sfc-bond0-1", ""),
+    ]
+    assert feed.grant(feed.devices[:1]).env["NETDEVICE_SOLARFLARE_FEED"] == "bond0"
+    assert not rest.devices and "belongs to br0" in found.withdrawn[SECOND]
+
+
+def test_one_pool_is_shared_while_another_is_lent_whole(host):
+    pools = "pools: [{name: feed, ports: [ens1f0], mode: macvlan}]"
+    feed, rest = scan(
+        simulate(host.root, "onload"), f"onload: {{mode: exclusive, {pools}}}", "onload"
+    ).resources
+    assert (len(feed.devices), [device.id for device in rest.devices]) == (110, [SECOND])
+    assert "LD_PRELOAD" in feed.devices[0].grant.env and "LD_PRELOAD" not in rest.devices[0].grant.env

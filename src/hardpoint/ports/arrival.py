@@ -2,7 +2,6 @@
 
 import errno
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,24 +10,8 @@ from hardpoint.linux.netdev import spare_name
 from hardpoint.ports import addresses, health, identity, ipam, links, netns, pod_network
 from hardpoint.ports.addresses import AddressReservation
 from hardpoint.ports.links import Link, Socket
-from hardpoint.ports.network import PortNetwork, link_name
+from hardpoint.ports.network import Wanted, link_name
 from hardpoint.ports.record import InPod, PortRecord, SavedLink, without_prefixes
-
-
-class ChildOf(NamedTuple):
-    kind: str  # macvlan or ipvlan
-    interface: str
-    functions: tuple[str, ...]  # the PCI addresses behind that interface
-
-
-class Wanted(NamedTuple):
-    """A port that a container is to have."""
-
-    id: str
-    driver: str  # the one that its function should have
-    name: str  # in the pod, if that is free
-    network: PortNetwork
-    parent: ChildOf | None = None  # None if the port itself moves
 
 
 class Arrival:
@@ -66,7 +49,7 @@ class Arrival:
 
     def choose_name(self, port: Wanted, taken: set[str]) -> str:
         """Raises ValueError if the config asks for one that is taken."""
-        if port.network.name in taken:
+        if not port.bond and port.network.name in taken:
             cause = "the pod has another interface of that name"
             raise ValueError(f"{port.id} cannot be named {port.network.name}: {cause}")
         return links.free_name(port.name, spare_name(port.driver, port.id), taken)
@@ -74,7 +57,7 @@ class Arrival:
     def plan_network(self, port: Wanted, name: str) -> InPod:
         """With the lease that it is going to take. Raises ValueError."""
         if port.network.ipam is None:
-            return InPod(port.driver, name, port.network)
+            return InPod(port.driver, name, port.network, bond=port.bond)
         sandbox = self.sandbox
         arguments = {
             "K8S_POD_NAMESPACE": sandbox.namespace,
@@ -82,17 +65,17 @@ class Arrival:
             "K8S_POD_UID": sandbox.uid,
             "K8S_POD_INFRA_CONTAINER_ID": sandbox.id,
         }
-        interface = link_name(name, port.network.vlan)
+        interface = link_name(port.bond or name, port.network.vlan)
         lease = ipam.Lease(
             self._cni_bin_dir, port.network.ipam, sandbox.id, sandbox.netns, interface, arguments
         )
         ipam.check_installed(lease)
-        return InPod(port.driver, name, replace(port.network, ipam=None), lease)
+        return InPod(port.driver, name, replace(port.network, ipam=None), lease, port.bond)
 
     def finish(self, device_ids: list[str]) -> dict[str, NetworkData]:
         """Gives those ports, which are in the pod by now, the networks in their records."""
         ports = self._find(device_ids)
-        addressed = {}  # the port itself, or its VLAN
+        addressed = {}  # the port itself, its bond, or a VLAN
         for device_id, port in ports.items():
             health.note(device_id, port)
             with netns.inside(self.namespace):

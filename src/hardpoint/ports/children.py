@@ -15,8 +15,9 @@ from msgspec.structs import replace
 
 from hardpoint.api.model import Sandbox
 from hardpoint.ports import identity, links, netns, pod_network
-from hardpoint.ports.arrival import Arrival, Wanted
+from hardpoint.ports.arrival import Arrival
 from hardpoint.ports.links import Link, Socket, attempting
+from hardpoint.ports.network import Wanted
 from hardpoint.ports.record import SavedChild
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def remove(saved: SavedChild, sandbox: Sandbox) -> None:
         with links.connect_in(namespace) as pod:
             link = identity.in_pod(links.all_links(pod), saved)
             if link:
-                pod_network.take_down(pod, link)
+                pod_network.take_down(pod, link, saved.pod)
                 with attempting(f"remove the {saved.kind} link {link.name!r}", fine=errno.ENODEV):
                     pod.link("del", index=link.ifindex)
 

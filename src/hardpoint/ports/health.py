@@ -23,6 +23,7 @@ _training: dict[str, float] = {}
 class PortFault(enum.Enum):
     LEFT = enum.auto()  # the namespace lives on without it
     NO_CARRIER = enum.auto()
+    FAILED_OVER = enum.auto()  # it has no carrier, but its bond has
 
 
 def note(device_id: str, link: Link) -> None:
@@ -64,14 +65,26 @@ def await_carrier(pod: Socket, ports: Mapping[str, Link]) -> None:
 
 def _fault_here(device_id: str, saved: SavedLink) -> PortFault | None:
     names = [name for _, name in socket.if_nameindex() if mac_of(name) == saved.mac]
-    if names and all(map(has_carrier, names)):  # this is nearly always so, and far cheaper than netlink
+    is_bonded = bool(saved.pod and saved.pod.bond)  # then its MAC may be another member's
+    if (
+        names and not is_bonded and all(map(has_carrier, names))
+    ):  # this is nearly always so, and far cheaper than netlink
         _training[device_id] = 0
         return None
     with links.connect() as pod:
-        link = identity.in_pod(links.all_links(pod), saved)
+        present = links.all_links(pod)
+    link = identity.in_pod(present, saved)
     if link is None:
         return PortFault.LEFT
-    if _training.get(device_id) == 0 and sysctls.families(link.ifindex).awaits_first_carrier:
+    # IPv6, which remembers this, takes no notice of a bond's member.
+    if (
+        _training.get(device_id) == 0
+        and not link.master
+        and sysctls.families(link.ifindex).awaits_first_carrier
+    ):
         del _training[device_id]  # the pod has set it down and up since the last look
     note(device_id, link)
-    return None if link.running or time.monotonic() < _training[device_id] else PortFault.NO_CARRIER
+    if link.running or time.monotonic() < _training[device_id]:
+        return None
+    bonds = [other for other in present if other.ifindex == link.master and other.kind == "bond"]
+    return PortFault.FAILED_OVER if any(bond.running for bond in bonds) else PortFault.NO_CARRIER

@@ -10,8 +10,9 @@ from hardpoint.api.model import Attachment, Held, NetworkData, Sandbox
 from hardpoint.linux.host import Host, cni_bin_dir_of
 from hardpoint.ports import addresses, children, health, ipam, links, move, netns, record
 from hardpoint.ports.addresses import AddressReservation
-from hardpoint.ports.arrival import Arrival, Wanted
+from hardpoint.ports.arrival import Arrival
 from hardpoint.ports.health import PortFault
+from hardpoint.ports.network import Wanted
 from hardpoint.ports.record import PortRecord, SavedChild
 
 # A return has two halves, and is tried again until both are done. These are, by device ID and sandbox.
@@ -97,6 +98,14 @@ def problem(attachment: Attachment) -> str:
             )
         case PortFault.NO_CARRIER:
             return f"{port} has no carrier in pod {_pod(attachment)}: check the cable and the switch"
+    return ""
+
+
+def bond_warning(attachment: Attachment) -> str:
+    with contextlib.suppress(OSError):  # a command may lack the right to look into the pod
+        if _fault(attachment) is PortFault.FAILED_OVER:
+            port = f"{attachment.id} ({attachment.saved['name']})"
+            return f"{port} has no carrier, and the bond in pod {_pod(attachment)} goes on without it"
     return ""
 
 

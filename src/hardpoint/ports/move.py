@@ -14,8 +14,9 @@ from hardpoint.linux.interface_use import interfaces_in_use, netns_problem, used
 from hardpoint.linux.netdev import read_interface, spare_name
 from hardpoint.linux.pci import PciFunction, interface_problem, net_directory, pci_function
 from hardpoint.ports import identity, links, netns, pod_network, settings
-from hardpoint.ports.arrival import Arrival, Wanted
+from hardpoint.ports.arrival import Arrival
 from hardpoint.ports.links import Link, Socket, attempting
+from hardpoint.ports.network import Wanted
 from hardpoint.ports.record import SavedChild, SavedLink
 
 log = logging.getLogger(__name__)
@@ -146,11 +147,12 @@ def _fetch(node: Socket, saved: SavedLink, spare: str, sandbox: Sandbox) -> Link
             link = identity.in_pod(links.all_links(pod), saved)
             if link is None:
                 return None
-            pod_network.take_down(pod, link)
+            pod_network.take_down(pod, link, saved.pod)
             with attempting(f"move {link.name!r} out of the pod"):
                 links.send(pod, link, home, name, taken)
     arrived = links.link_named(node, name)
-    return arrived if arrived and arrived.mac == link.mac else None
+    # A port that leaves a bond gets its own MAC back.
+    return arrived if arrived and (arrived.mac == link.mac or link.master) else None
 
 
 def _handed_back(host: Host, node: Socket, address: str, saved: SavedLink) -> Link | None:

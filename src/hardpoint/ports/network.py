@@ -2,11 +2,11 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from hardpoint._util.shapes import Json
 
@@ -21,7 +21,7 @@ Vlan = Annotated[int, Meta(ge=1, le=4094)]
 Count = Annotated[int, Meta(ge=1, le=1000, description="How many containers may share each port or function")]
 Setting = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Sysctls = dict[str, str | int]
-ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan", "sysctls", "ethtool"]
+ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan", "sysctls", "ethtool", "bond"]
 
 
 class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -84,6 +84,10 @@ class Ethtool(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
                 raise ValueError(f"features: {feature[:60]!r} is not a feature, such as gro or rx-checksum")
 
 
+class Bond(Struct, frozen=True, forbid_unknown_fields=True):
+    mode: Literal["active-backup", "balance-xor", "802.3ad"] = "active-backup"
+
+
 class Network(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """The `network` key of a section or a pool."""
 
@@ -95,10 +99,13 @@ class Network(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     ipam: Json | None = None
     sysctls: Sysctls | None = None
     ethtool: Ethtool | None = None
+    bond: Bond | None = None
 
     def __post_init__(self) -> None:
         _check_sysctls(self.sysctls or {})
         _check(self.name, self.vlan, self.routes)
+        if self.keep and self.bond:
+            raise ValueError("keep: a member of a bond has no addresses of its own; remove keep or bond")
         if self.ipam is not None:
             _check_plugin(self.ipam.get("type"))
 
@@ -120,6 +127,7 @@ class PortConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     addresses: tuple[str, ...] | None = None
     sysctls: Sysctls | None = None
     ethtool: Ethtool | None = None
+    bond: Bond | None = None
 
     def __post_init__(self) -> None:
         _check_sysctls(self.sysctls or {})
@@ -134,6 +142,23 @@ class PortConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
+class ChildOf(NamedTuple):
+    kind: str  # macvlan or ipvlan
+    interface: str
+    functions: tuple[str, ...]  # the PCI addresses behind that interface
+
+
+class Wanted(NamedTuple):
+    """A port that a container is to have."""
+
+    id: str
+    driver: str  # the one that its function should have
+    name: str  # in the pod, if that is free
+    network: PortNetwork
+    parent: ChildOf | None = None  # None if the port itself moves
+    bond: str = ""  # the name of the bond that it joins
+
+
 def resolve(network: Network, configs: Iterable[PortConfig] = ()) -> PortNetwork:
     """Key by key, and the last one wins. `addresses` take the place of `ipam`. Raises ValueError."""
     keys = asdict(network)
@@ -145,10 +170,27 @@ def resolve(network: Network, configs: Iterable[PortConfig] = ()) -> PortNetwork
     return PortNetwork(**keys)
 
 
+def one_network_to_a_bond(ports: Sequence[Wanted]) -> list[Wanted]:
+    """One member of a bond brings all of its addresses and routes, and the others join without."""
+    result = []
+    for port in ports:
+        members = [other for other in ports if other.bond == port.bond] if port.bond else [port]
+        first = next((member for member in members if member.network.addresses), members[0])
+        if port is first:
+            addresses = dict.fromkeys(address for member in members for address in member.network.addresses)
+            network = replace(port.network, addresses=tuple(addresses))
+        else:
+            network = replace(port.network, ipam=None, addresses=(), routes=())
+        result.append(port._replace(network=network))
+    return result
+
+
 def check_for_child(network: Network, kind: str) -> None:
     """Raises ValueError for what a child link of that kind cannot have."""
     if network.keep:
         raise ValueError(f"keep: with {kind}, the port and its addresses stay on the node; remove this key")
+    if network.bond:
+        raise ValueError(f"bond: {kind} links are not bonded; make the bond on the node, and share that")
     tuned = network.ethtool
     if tuned and (tuned.rings or tuned.channels or tuned.coalesce):
         raise ValueError(f"ethtool: a {kind} link has only features; set the rest on the node's port")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hardpoint.api.model import Attachment, Device, DeviceNode, Hardware, Held
+from hardpoint.api.model import Attachment, Device, DeviceNode, Hardware, Held, short_hash
 from hardpoint.linux.host import Host
 from hardpoint.linux.interface_use import used_by_node
 from hardpoint.linux.netdev import Interface, spare_name
@@ -53,15 +53,23 @@ class Variables(Struct, frozen=True):
     def __call__(self, devices: Sequence[Device]) -> Mapping[str, str]:
         lists = {"PCIDEVICE": [_pci_address(device) for device in devices]}
         if self.network is not None:
-            lists["NETDEVICE"] = [self._link_name(device, self.network) for device in devices]
+            lists["NETDEVICE"] = self._link_names(devices, self.network)
             lists["PTPDEVICE"] = [_clock_path(device) for device in devices]
         suffix = variable_suffix(self.resource)
         return {f"{kind}_{suffix}": ",".join(items) for kind, items in lists.items() if any(items)}
 
-    def _link_name(self, device: Device, pool_network: Network) -> str:
-        network = resolve(pool_network, port_configs(device))
-        driver = str(device.attributes.get("driver", self.driver))
-        return link_name(name_in_pod(device, driver, network), network.vlan)
+    def _link_names(self, devices: Sequence[Device], pool_network: Network) -> list[str]:
+        """A bond is named once."""
+        names = []
+        for device in devices:
+            network = resolve(pool_network, port_configs(device))
+            driver = str(device.attributes.get("driver", self.driver))
+            name = link_name(
+                bond_name(self.resource, network) or name_in_pod(device, driver, network), network.vlan
+            )
+            if not (network.bond and name in names):
+                names.append(name)
+        return names
 
 
 def as_before_the_move(host: Host, function: PciFunction, held: Held, multus: bool) -> PciFunction:
@@ -129,7 +137,38 @@ def name_in_pod(device: Device, driver: str, network: Network) -> str:
     """It is settled in advance, since the container's variables are."""
     own = str(device.attributes.get("interface", ""))
     can_keep_it = own and not _TAKEN_BY_CNI.fullmatch(own)
-    return network.name or (own if can_keep_it else spare_name(driver, device.id))
+    if network.name and not network.bond:
+        return network.name
+    return own if can_keep_it else spare_name(driver, device.id)
+
+
+def bond_name(resource: str, network: Network) -> str:
+    """Empty if its ports are not bonded."""
+    if not network.bond:
+        return ""
+    return network.name or f"bond{short_hash(resource)[:4]}"
+
+
+def bond_attributes(function: PciFunction, network: Network | None) -> dict[str, str]:
+    """What two members of a bond had better not share. The kubelet's choice goes by these."""
+    if not (network and network.bond):
+        return {}
+    port = function.physfn or function.address
+    return {"bondCard": port.rpartition(".")[0], "bondPort": port}
+
+
+def bond_warnings(held: Held, resource: str) -> list[str]:
+    """A bond that has lost a member still works, so that is no fault of the device."""
+    members = [
+        attachment
+        for attachment in held.attachments.values()
+        if attachment.resource == resource and (attachment.saved.get("pod") or {}).get("bond")
+    ]
+    if not members:
+        return []
+    from hardpoint.ports import lending
+
+    return [warning for warning in map(lending.bond_warning, members) if warning]
 
 
 def variable_suffix(resource: str) -> str:

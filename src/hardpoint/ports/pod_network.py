@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from hardpoint.ports import links, sysctls, tuning
+from hardpoint.ports import bonds, links, sysctls, tuning
 from hardpoint.ports.links import Link, Socket, attempting
 from hardpoint.ports.network import link_name
 from hardpoint.ports.record import InPod, LinkAddress, LinkRoute, SavedLink
@@ -29,22 +29,27 @@ _OFF, _LOOSE = 0, 2  # values of rp_filter
 
 
 def raise_links(pod: Socket, port: Link, wanted: InPod) -> Link:
-    """Gives the link for the addresses: the port, or its VLAN. Each is tuned before it is up."""
+    """Gives the link for the addresses: the port, its bond, or a VLAN. Each is tuned before it is up."""
     network = wanted.network
     if network.mtu and network.mtu != port.mtu:
         with attempting(f"set the MTU of {port.name} to {network.mtu}"):
             pod.link("set", index=port.ifindex, mtu=network.mtu)
+        port = port._replace(mtu=network.mtu)
     if network.ethtool:
         tuning.set_ethtool(port.name, network.ethtool)
     stack = [port]
+    if network.bond:
+        stack = [bonds.join(pod, port, wanted.bond, network.bond)]
     if network.vlan:
-        stack.append(_tagged(pod, port, network.vlan, link_name(wanted.name, network.vlan)))
+        stack.append(
+            _tagged(pod, stack[0], network.vlan, link_name(wanted.bond or wanted.name, network.vlan))
+        )
     for link in stack:
         # By default, Linux answers ARP for any of its addresses on any link.
         sysctls.set_ipv4(link.ifindex, {sysctls.ARP_IGNORE: 1, sysctls.ARP_ANNOUNCE: 2})
         _accept_any_source(pod, link)
     tuning.set_sysctls(stack[-1].name, network.sysctls or {})
-    for link in stack:
+    for link in (port, *stack) if network.bond else stack:
         _set_up(pod, link)
     return stack[-1]
 
@@ -72,18 +77,21 @@ def add_given(pod: Socket, link: Link, wanted: InPod) -> None:
     _add(pod, link, addresses, [_route(route.dst, route.gw) for route in routes])
 
 
-def take_down(pod: Socket, port: Link) -> None:
+def take_down(pod: Socket, port: Link, given: InPod | None) -> None:
     """Removes what would stay behind the port. A VLAN link would even go on carrying its traffic."""
-    vlans = _vlans(pod, port)
-    tables = {_TABLES + link.ifindex for link in (port, *vlans)}
+    made = _vlans(pod, port)
+    bond = bonds.left_empty_by(pod, port, given.bond) if given and given.bond else None
+    if bond:
+        made += [*_vlans(pod, bond), bond]
+    tables = {_TABLES + link.ifindex for link in (port, *made)}
     for family in (socket.AF_INET, socket.AF_INET6):
         with attempting("remove a routing rule", fine=errno.EOPNOTSUPP):
             for rule in list(pod.get_rules(family=family)):
                 table = rule.get_attr("FRA_TABLE")
                 if rule["family"] == family and table in tables:
                     pod.rule("del", family=family, table=table, priority=rule.get_attr("FRA_PRIORITY"))
-    for link in vlans:
-        with attempting(f"remove the VLAN link {link.name!r}", fine=errno.ENODEV):
+    for link in made:
+        with attempting(f"remove the {link.kind} link {link.name!r}", fine=errno.ENODEV):
             pod.link("del", index=link.ifindex)
 
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from hardpoint.api.model import Attachment, Device, Held, NetworkData, Sandbox
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
-from hardpoint.ports.network import CHILD_KIND, PortConfig, resolve
-from hardpoint.ports.offers import name_in_pod
+from hardpoint.ports.network import CHILD_KIND, ChildOf, PortConfig, Wanted, one_network_to_a_bond, resolve
+from hardpoint.ports.offers import bond_name, name_in_pod
 from hardpoint.ports.requests import (
     ANNOTATION,
     PortPool,
@@ -45,27 +45,19 @@ class PortProvider(Provider, frozen=True):
     ) -> Mapping[str, NetworkData]:
         """A port that has a record keeps the network in it."""
         from hardpoint.ports import lending
-        from hardpoint.ports.arrival import ChildOf, Wanted
 
         try:
             asked = self._asked_by_pod(held, devices, annotations)
         except ValueError as error:  # the runtime keeps the annotations that the pod began with
             raise ValueError(f"{error}; correct it, and create the pod again") from error
-        ports = []
-        for device in devices:
-            config = asked.get(device.id, PortConfig())
-            network = resolve(self.pool_of(device).network, [*port_configs(device), config])
-            driver = str(device.attributes.get("driver", self.driver))
-            parent = None
-            if CHILD_KIND in device.attributes:
-                functions = tuple(piece.name for piece in device.hardware or () if piece.kind == "pci")
-                parent = ChildOf(
-                    str(device.attributes[CHILD_KIND]), str(device.attributes["interface"]), functions
-                )
-            ports.append(Wanted(device.id, driver, name_in_pod(device, driver, network), network, parent))
+        ports = [self._wanted(device, asked.get(device.id, PortConfig())) for device in devices]
         by_id = {device.id: device for device in devices}
         return lending.lend(
-            host, held, ports, sandbox, lambda device_id, saved: save(by_id[device_id], saved)
+            host,
+            held,
+            one_network_to_a_bond(ports),
+            sandbox,
+            lambda device_id, saved: save(by_id[device_id], saved),
         )
 
     @classmethod
@@ -85,6 +77,17 @@ class PortProvider(Provider, frozen=True):
         from hardpoint.ports import lending
 
         return lending.problem(attachment)
+
+    def _wanted(self, device: Device, of_pod: PortConfig) -> Wanted:
+        pool, attributes = self.pool_of(device), device.attributes
+        network = resolve(pool.network, [*port_configs(device), of_pod])
+        driver = str(attributes.get("driver", self.driver))
+        parent = None
+        if CHILD_KIND in attributes:
+            functions = tuple(piece.name for piece in device.hardware or () if piece.kind == "pci")
+            parent = ChildOf(str(attributes[CHILD_KIND]), str(attributes["interface"]), functions)
+        name = name_in_pod(device, driver, network)
+        return Wanted(device.id, driver, name, network, parent, bond_name(pool.resource, network))
 
     def _asked_by_pod(
         self, held: Held, devices: Sequence[Device], annotations: Mapping[str, str]

@@ -67,6 +67,7 @@ class InPod(Struct, frozen=True, omit_defaults=True):
     name: str
     network: PortNetwork
     lease: Lease | None = None
+    bond: str = ""  # the name of the bond that it joins. Only one member's record has the bond's addresses
 
     @property
     def given(self) -> tuple[str, ...]:

@@ -122,8 +122,9 @@ def _check_distinct(ports: Sequence[tuple[Device, PortPool]]) -> None:
         own = [("addresses", address.partition("/")[0]) for address in network.addresses]
         if network.name and any(config.name for config in configs):
             own.append(("name", network.name))
+        owner = pool.resource if network.bond else device.id  # the members of a bond share both
         for key, value in own:
-            if owners.setdefault((key, value), device.id) != device.id:
+            if owners.setdefault((key, value), owner) != owner:
                 raise ValueError(
                     f"{key}: two ports would have {value}; ask for each port in a request of its own, "
                     "and name that in the config's `requests`"

@@ -28,6 +28,8 @@ def prefer(
     free_ids = (devices.keys() & available) - set(required)
     free = [devices[device_id] for device_id in sorted(free_ids, key=natural_order)]
     wanted = size - len(required)
+    if free and all("bondCard" in device.attributes for device in free):
+        return required + _spread_bond(begun, free, wanted)
     # The other devices do not count, since a holder's ID that has left the config is listed with no hardware.
     if all(_is_function(device) for device in (*begun, *free)):
         # The kubelet frees a function when its pod ends, which can be long before its interface is back.
@@ -42,6 +44,22 @@ def prefer(
         return required + chosen
     replicas = Counter(device.grant.host_paths for device in devices.values())
     return required + _spread_replicas(begun, free, wanted, replicas)
+
+
+def _spread_bond(begun: Sequence[Device], free: Sequence[Device], wanted: int) -> list[str]:
+    """A bond is there to outlast a failure, so its members are of different cards, or at least ports."""
+    members, rest = list(begun), list(free)
+
+    def shared(device: Device) -> list[int]:
+        return [
+            sum(member.attributes.get(key) == device.attributes[key] for member in members)
+            for key in ("bondCard", "bondPort")
+        ]
+
+    for _ in range(min(wanted, len(rest))):
+        members.append(min(rest, key=shared))
+        rest.remove(members[-1])
+    return [member.id for member in members[len(begun) :]]
 
 
 def _spread_replicas(

@@ -9,7 +9,7 @@ from hardpoint.api.model import Device, Grant, Held, Mount, Resource, Scan
 from hardpoint.linux.host import Host
 from hardpoint.linux.interface_use import netns_problem
 from hardpoint.ports.network import CHILD_KINDS
-from hardpoint.ports.offers import Candidate, Variables, holders_of, offer
+from hardpoint.ports.offers import Candidate, Variables, bond_attributes, bond_warnings, holders_of, offer
 from hardpoint.ports.parents import offer_children
 from hardpoint.providers.onload.ports import DRIVER, Port
 from hardpoint.providers.onload.settings import OnloadSettings
@@ -104,6 +104,7 @@ def pooled_ports(
         elif name not in devices:
             missing[name] = "no port of this node belongs to it"
     warnings = [f"Onload: {reason}" for reason in withdrawn.values()]
+    warnings += [f"Onload: {warning}" for name in names for warning in bond_warnings(held, name)]
     return Scan(resources, warnings=warnings, missing=missing, withdrawn=withdrawn)
 
 
@@ -119,7 +120,10 @@ def _candidates(
                 resource = holders[port.address]
             else:
                 refusal = _NAMELESS
-        attributes = dict(base.attributes)
+        attributes = {
+            **base.attributes,
+            **bond_attributes(port.function, settings.pool_named(resource).network),
+        }
         if port.interface.mac:
             attributes["mac"] = port.interface.mac
         if pool := settings.entry_for(resource):

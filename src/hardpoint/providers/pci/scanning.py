@@ -29,6 +29,8 @@ from hardpoint.ports.offers import (
     Variables,
     as_before_the_move,
     attributes_of,
+    bond_attributes,
+    bond_warnings,
     holders_of,
     left_behind,
     offer,
@@ -144,7 +146,7 @@ class EntryScan:
         )
         # To choose a card by its vendor is to choose the parent too, and nothing is wrong with that.
         notable = [candidate for candidate in left_out if not (devices and candidate.function.num_vfs)]
-        warnings = [*_summary(notable), *sorted(self._warnings)]
+        warnings = [*_summary(notable), *sorted(self._warnings), *bond_warnings(self._held, name)]
         if not entry.attaches:
             attachments = self._held.attachments.values()
             warnings += [left_behind(attachment) for attachment in attachments if attachment.resource == name]
@@ -243,7 +245,7 @@ class EntryScan:
             Grant(nodes, env=self._entry.env),
             problem,
             None if self._entry.exclude_topology else function.numa_node,
-            _attributes(function, rdma_devices),
+            {**_attributes(function, rdma_devices), **bond_attributes(function, self._entry.network)},
             hardware=files.hardware,
         )
 

@@ -21,7 +21,7 @@ _ETHTOOL, _SET_TIMESTAMPING, _GET_TIMESTAMPING = 0x8946, 0x89B0, 0x89B1  # ioctl
 _GET_FEATURES, SET_FEATURES = 0x3A, 0x3B
 _GET_LINK_MODES, _SET_LINK_MODES = 0x4C, 0x4D
 _GET_RSS, _SET_RSS = 0x46, 0x47
-_GET_HASH_FIELDS, _SET_HASH_FIELDS = 0x29, 0x2A
+_GET_HASH_FIELDS, _SET_HASH_FIELDS, _COUNT_QUEUES = 0x29, 0x2A, 0x2D
 _COUNT_RULES, _GET_RULE, _LIST_RULES, _DELETE_RULE, _INSERT_RULE = 0x2E, 0x2F, 0x30, 0x31, 0x32
 
 _LINK_MODES = struct.Struct("IBBBBBBBb32x")  # ethtool_link_settings, between its command and its masks
@@ -168,11 +168,19 @@ def _write_rss(name: str, words: Words) -> None:
     present = _read_rss(name)
     if present[key] != words[key] or present[3] != function:
         call(name, _SET_RSS, [0, _TABLE_UNCHANGED, key_bytes, function, 0, *words[key]])
-    if present[table] != words[table]:
-        # The default table is better than a copy of it, since it follows the number of channels.
-        call(name, _SET_RSS, [0] * _RSS_HEADER)
-    if _read_rss(name)[table] != words[table]:
+    if present[table] == words[table]:
+        return
+    # A table that is written counts as set by hand, and then no longer follows the number of channels.
+    call(name, _SET_RSS, [0] * _RSS_HEADER)
+    if not _is_drivers_own(name, words[table]) and _read_rss(name)[table] != words[table]:
         call(name, _SET_RSS, [0, table_size, 0, 0, 0, *words[table]])
+
+
+def _is_drivers_own(name: str, table: Words) -> bool:
+    """That one is spread evenly over all queues, or is empty until the link is first set up."""
+    queues = _classify(name, _COUNT_QUEUES)[1]
+    shares = [table.count(queue) for queue in range(queues)]
+    return not any(table) or max(shares) - min(shares) <= 1
 
 
 def _write_channels(name: str, words: Words) -> None:

@@ -82,7 +82,8 @@ def restore(node: Socket, link: Link, saved: SavedLink, name: str) -> Refusals:
         with refusals.step("set it up"):
             node.link("set", index=link.ifindex, state="up")
             sysctls.restore_link(name, saved.sysctls)  # this has reset IPv6's own MTU
-        refused_groups = _restore_groups(name, saved, list(refused_groups))  # a driver may need it up
+        # A driver may take a group only while it is up, and may just have made its RSS table anew.
+        refused_groups = _restore_groups(name, saved, [*refused_groups, "RSS"])
     for title, why in refused_groups.items():
         (refusals.inherited if ethtool.GROUPS[title].affects_traffic else refusals.lost).append(why)
 
@@ -151,7 +152,7 @@ def _restore_groups(name: str, saved: SavedLink, titles: list[str]) -> dict[str,
     """Gives why the driver refused each one that it did."""
     refused = {}
     for title in ethtool.GROUPS:
-        if title in titles:
+        if title in titles and title in saved.driver_settings:
             try:
                 ethtool.restore(name, title, saved.driver_settings[title])
             except OSError as error:

@@ -1,4 +1,4 @@
-"""Runs in the guest: the Onload provider's hooks, as the agent calls them. Importing them once saves minutes.
+"""Runs in the guest: the providers' hooks, as the agent calls them. Importing them once saves minutes.
 
 ports_guest.py DIRECTORY      each line in the FIFO DIRECTORY/calls gets a reply in the FIFO DIRECTORY/replies
 """
@@ -13,20 +13,46 @@ import msgspec
 
 from hardpoint import Attachment, Device, Held, Host, Sandbox
 from hardpoint.providers.onload import Onload
+from hardpoint.providers.pci import Pci
 
 provider, attachments = Onload(mode="exclusive"), {}
 logging.getLogger("hardpoint").addHandler(logged := logging.handlers.BufferingHandler(1000))
 
 
 def attach(address, name, pod):
+    _attach(provider, [Device(address, attributes={"interface": name})], pod)
+
+
+def scan(entry):
+    """`entry` is a `pci` entry in JSON. Gives each device's problem, and the warnings."""
+    found = _pci(entry).scan(Host(), _held())
+    return {device.id: device.problem for device in found.resources[0].devices}, found.warnings
+
+
+def lend(entry, pod, *ids):
+    """Gives the container's variables."""
+    (resource,) = _pci(entry).scan(Host(), _held()).resources
+    devices = [device for device in resource.devices if device.id in ids]
+    _attach(_pci(entry), devices, pod)
+    return resource.grant(devices).env
+
+
+def _pci(entry):
+    return msgspec.json.decode(entry, type=Pci)
+
+
+def _held():
+    return Held(frozenset(("a/b", id) for id in attachments), True, attachments)
+
+
+def _attach(lender, devices, pod):
     path = f"/run/netns/{pod}"
     sandbox = Sandbox(pod, "default", pod, pod, path, os.stat(path).st_ino)
 
-    def save(_, saved):
-        attachments[address] = Attachment("a/b", address, sandbox, json.loads(msgspec.json.encode(saved)))
+    def save(device, saved):
+        attachments[device.id] = Attachment("a/b", device.id, sandbox, json.loads(msgspec.json.encode(saved)))
 
-    device = Device(address, attributes={"interface": name})
-    provider.attach(Host(), Held(attachments=attachments), [device], sandbox, {}, save)
+    lender.attach(Host(cni_bin_dir="/usr/lib/cni"), _held(), devices, sandbox, {}, save)
 
 
 def check(address):

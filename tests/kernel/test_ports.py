@@ -16,11 +16,13 @@ PF, PORT, VF, SPARE = "enp1s0", "enp129s0", "enp1s0v0", "enp2s0"
 ADDRESSES = {PF: "0000:01:00.0", PORT: "0000:81:00.0", VF: "0000:01:10.0"}
 PCI = "/sys/bus/pci/devices"
 LINK_TOOLS = f"{sys.executable} -IS {link_tools.__file__}"
+FAR_ADDRESS = "192.0.2.126"
+IPAM = {"type": "host-local", "subnet": "192.0.2.0/25", "dataDir": "/run/leases"}
 
 # All that the kernel shows of the link $1, but for its default qdiscs. The first line is JSON.
 DUMP = """udevadm settle; ip -details -json address show dev $1
     ip -4 -oneline route show dev $1 table all
-    ip neighbour show dev $1 nud permanent; ip neighbour show proxy
+    ip neighbour show dev $1 nud permanent; ip neighbour show proxy dev $1
     tc qdisc show dev $1 | grep -v ' 0: ' || true; tc class show dev $1 | grep -v '^class mq' || true
     tc filter show dev $1; tc filter show dev $1 ingress
     for group in -k -g -c -l -a -x -n --show-priv-flags --show-eee --show-fec; do
@@ -64,6 +66,11 @@ class Ports:
         """Gives the `result` or the `error`, and what was `logged`."""
         script = 'cd /run/ports; echo "$@" >calls; timeout 120 cat replies'
         return json.loads(self.vm.shell(script, *words))
+
+    def result(self, *words):
+        reply = self.call(*words)
+        assert "error" not in reply, reply
+        return reply["result"]
 
     def attach(self, name):
         self.vm.shell("[ -e /run/netns/pod ] || ip netns add pod")
@@ -175,6 +182,101 @@ def test_the_uplink_on_the_same_function_is_not_touched_while_the_port_is_away(v
         vm.shell(script + "; ip route delete default", net)
     assert ports.release(PORT) == []
     assert ports.describe(PORT) == before
+
+
+@pytest.fixture
+def far(vm, ports):
+    """The e1000e card is the far end of both igb cards' cables."""
+    vm.shell(
+        """modprobe bonding max_bonds=0; CNI_COMMAND=VERSION /usr/lib/cni/host-local
+        for name in far one two; do ip netns add $name; done
+        ip link set $1 netns far up; ip -n far address add $2/25 dev $1
+        ip link set $3 down; ip link set $4 down""",
+        *(SPARE, FAR_ADDRESS, PF, PORT),
+    )
+    yield
+    for card in ("igb0", "igb1"):
+        vm.monitor("set_link", card, "on")
+    script = """ip link delete uplink || true; ip -n far link set $1 netns 1
+        for name in far one two; do kill $(ip netns pids $name) || true; ip netns delete $name; done"""
+    vm.shell(script, SPARE)
+
+
+def entry(**settings):
+    return json.dumps({"name": "a/b", "selectors": [{"drivers": ["igb"]}], **settings}, separators=",:")
+
+
+def reaches(vm, pod, address):
+    vm.shell('timeout 100 sh -c "until ip netns exec $1 busybox ping -c 1 -W 3 $2; do :; done"', pod, address)
+
+
+def test_ipvlan_children_of_a_bond_that_is_the_uplink(vm, ports, far):
+    vm.shell(
+        """ip link add uplink type bond mode active-backup miimon 100
+        for card; do ip link set $card master uplink; done
+        ip link set uplink up; ip route add default dev uplink""",
+        *(PF, PORT),
+    )
+    shared = entry(mode="ipvlan", count=2, network={"name": "feed0", "ipam": IPAM})
+    vm.wait(lambda: ports.result("scan", shared) == [{"uplink-0": "", "uplink-1": ""}, []])
+    for pod, child in (("one", "uplink-0"), ("two", "uplink-1")):
+        assert ports.result("lend", shared, pod, child)["NETDEVICE_A_B"] == "feed0"
+        reaches(vm, pod, FAR_ADDRESS)
+    assert "ipvlan  mode l2" in vm.shell("ip -n one -details link show feed0")
+    reaches(vm, "one", vm.shell("ip -n two -4 -brief address show feed0").split()[-1].partition("/")[0])
+
+    for card in ("igb0", "igb1"):
+        vm.monitor("set_link", card, "off")
+    vm.wait(lambda: "no member of uplink has a carrier" in ports.result("scan", shared)[0]["uplink-0"])
+    for child in ("uplink-0", "uplink-1"):
+        ports.result("release", child)
+    assert vm.shell("find /run/leases -name '192.*'; ip -n one link show type ipvlan") == ""
+
+
+def test_a_tuned_bond_fails_over_and_loses_no_connection(vm, ports, far):
+    def settings():
+        script = "for card; do cat /sys/class/net/$card/address; ethtool -g $card; ethtool -k $card; done"
+        return vm.shell(script, PF, PORT)
+
+    def say(word):
+        vm.shell(
+            'echo $1 >/run/say; timeout 100 sh -c "until grep -q $1 /run/heard; do sleep 0.2; done"', word
+        )
+
+    before = settings()
+    tuning = {"rings": {"rx": 1024}, "channels": {"combined": 2}, "coalesce": {"rxUsecs": 20}}
+    tuning["features"] = {"gro": False, "tso": False}
+    network = {"name": "pair0", "mtu": 1400, "bond": {}, "ethtool": tuning, "ipam": IPAM}
+    pair = entry(mode="exclusive", network=network)
+    for _ in range(2):  # its container restarts
+        assert ports.result("lend", pair, "one", ADDRESSES[PF], ADDRESSES[PORT])["NETDEVICE_A_B"] == "pair0"
+    script = """cd /sys/class/net/pair0; cat mtu bonding/active_slave
+        for group in -g -l -c -k; do ethtool $group $1; done"""
+    mtu, active, *words = vm.run("ip", "netns", "exec", "one", "sh", "-ec", script, "sh", PORT).stdout.split()
+    shown = ["RX: 1024", "Combined: 2", "rx-usecs: 20", "generic-receive-offload: off"]
+    assert mtu == "1400" and [text for text in shown if text not in " ".join(words)] == []
+    assert len(vm.shell("find /run/leases -name '192.*'").split()) == 1
+
+    reaches(vm, "one", FAR_ADDRESS)
+    vm.shell(
+        """mkfifo /run/say /run/silence
+        ip netns exec far busybox nc -l -p 7000 <>/run/silence >/run/heard 2>&1 &
+        until ip netns exec far grep -q :1B58 /proc/net/tcp /proc/net/tcp6; do sleep 0.1; done
+        ip netns exec one busybox nc $1 7000 <>/run/say >/dev/null 2>&1 &""",
+        FAR_ADDRESS,
+    )
+    say("before")
+    first, second = ("igb0", "igb1") if active == PF else ("igb1", "igb0")
+    vm.monitor("set_link", first, "off")
+    vm.wait(lambda: "the bond in pod default/one goes on without it" in str(ports.result("scan", pair)[1]))
+    say("after")
+    assert ports.check(PF) == ports.check(PORT) == ""
+    vm.monitor("set_link", second, "off")
+    vm.wait(lambda: all("has no carrier in pod" in ports.check(name) for name in (PF, PORT)))
+
+    assert ports.release(PF) == ports.release(PORT) == []
+    assert settings() == before
+    assert vm.shell("find /run/leases -name '192.*'; ip -n one -oneline link | wc -l") == "1"
 
 
 def test_a_virtual_function_that_is_unbound_while_held(vm, ports):

@@ -108,6 +108,11 @@ class Provider(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown
         return ""
 
     @classmethod
+    def check_seconds_of(cls, attachment: Attachment) -> float:
+        """For a provider whose devices do not all need a check as often."""
+        return cls.check_seconds
+
+    @classmethod
     def from_environment(cls, environ: Mapping[str, str], warnings: list[str]) -> Mapping[str, Any]:
         """Config keys that environment variables set. They beat the file."""
         return {}

@@ -78,6 +78,13 @@ class PortProvider(Provider, frozen=True):
 
         return lending.problem(attachment)
 
+    @classmethod
+    def check_seconds_of(cls, attachment: Attachment) -> float:
+        """A node may have a hundred child links, and the scans see their carrier."""
+        from hardpoint.ports.record import is_child
+
+        return Provider.check_seconds if is_child(attachment.saved) else cls.check_seconds
+
     def _wanted(self, device: Device, of_pod: PortConfig) -> Wanted:
         pool, attributes = self.pool_of(device), device.attributes
         network = resolve(pool.network, [*port_configs(device), of_pod])

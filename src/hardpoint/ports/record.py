@@ -150,10 +150,14 @@ def without_prefixes(addresses: tuple[str, ...]) -> list[str]:
     return [address.partition("/")[0] for address in addresses]
 
 
+def is_child(stored: Mapping[str, Any]) -> bool:
+    return "kind" in stored
+
+
 def load(stored: Any) -> PortRecord:
     """From the JSON data of any release. Raises msgspec.ValidationError for another kind of device's."""
     fields = msgspec.convert(stored, dict[str, Any])
-    if "kind" in fields:
+    if is_child(fields):
         return msgspec.convert(fields, SavedChild)
     return msgspec.convert(_migrate(fields), SavedLink)
 

@@ -105,7 +105,7 @@ class AttachmentHealth:
             except HardpointError as error:
                 failures.append(str(error))
             else:
-                self._next_check[id] = now + kind.check_seconds
+                self._next_check[id] = now + kind.check_seconds_of(record.attachment)
         if failures:
             raise HardpointError("; ".join(failures))
         return CHECK_SECONDS if watched else None

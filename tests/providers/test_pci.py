@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
-from hardpoint import Attachment, Held, Host, Sandbox
+from hardpoint import Attachment, Device, Held, Host, Sandbox
 from hardpoint._util.errors import ConfigError
 from hardpoint.kubelet.deviceplugin.preference import prefer
 from hardpoint.linux import sriov
+from hardpoint.ports import vf
+from hardpoint.ports.vf import VfSettings
 from hardpoint.testing import pci_host, simulate
 from hardpoint.testing.pci_host import ACCELERATOR, CONSOLE, DISK, INTEL, SPARE, UPLINK, home, rebind
 from tests.support import load
@@ -439,3 +441,41 @@ def test_kubevirt_is_told_the_functions_that_have_vfio(untouched):
     (resource,) = provider.scan(Host(untouched.root), Held(known=True)).resources
     assert resource.grant(resource.devices).env["PCI_RESOURCE_EXAMPLE_COM_E810-VF"] == f"{VF[4]},{VF[5]}"
     assert not any(name.startswith("PCI_RESOURCE") for name in resource.grant(resource.devices[:1]).env)
+
+
+@pytest.mark.parametrize(
+    ("keys", "of_class", "of_claim", "outcome"),
+    [
+        ("vf: {vlan: 5, trust: false}", {"vf": {"vlan": 6}}, {}, VfSettings(vlan=6, trust=False)),
+        ("vf: {vlan: 5}", {}, {"vf": {"vlan": 6}}, "add vf to claimsMaySet"),
+        ("mode: exclusive", {"vf": {"vlan": 5}}, {"vf": {"trust": True}}, "add vf to claimsMaySet"),
+        (
+            "mode: exclusive, claimsMaySet: [vf]",
+            {"vf": {"vlan": 5}},
+            {"vf": {"trust": True}},
+            VfSettings(vlan=5, trust=True),
+        ),
+        ("vf: {maxTxRate: 5}", {"vf": {"minTxRate": 6}}, {}, "more than maxTxRate"),
+        ("vf: {}", {"mtu": 9000}, {}, "mtu: .* gives a pod no link"),
+        ("mode: macvlan", {"vf": {"vlan": 5}}, {}, "vf: is for"),
+    ],
+)
+def test_vf_settings_from_a_class_and_a_claim(untouched, monkeypatch, keys, of_class, of_claim, outcome):
+    provider = load(entry("drivers: [iavf]", keys)).providers[f"pci/{NAME}"]
+    head = {"apiVersion": "dra.hardpoint/v1", "kind": "PortConfig"}
+    device = Device(VF[0], parameters=(head | of_class, head | of_claim), class_parameters=1)
+    if isinstance(outcome, str):
+        with pytest.raises(ValueError, match=outcome):
+            provider.check_parameters([device])
+        return
+    provider.check_parameters([device])
+
+    def refuse(function, wanted):
+        raise ValueError(wanted)
+
+    monkeypatch.setattr(vf, "capture", refuse)
+    with pytest.raises(ValueError) as refusal:
+        provider.attach(
+            Host(untouched.root), Held(), [device], Sandbox("s", "n", "p", "u", "/x", 1), {}, None
+        )
+    assert refusal.value.args == (outcome,)

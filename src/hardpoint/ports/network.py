@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from hardpoint._util.shapes import Json
+from hardpoint.ports.vf import VfSettings
 
 NAME_LENGTH = 15  # of an interface
 MAX_ITEMS = 64  # of any list: each costs the pod's start some milliseconds
@@ -21,7 +22,7 @@ Vlan = Annotated[int, Meta(ge=1, le=4094)]
 Count = Annotated[int, Meta(ge=1, le=1000, description="How many containers may share each port or function")]
 Setting = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Sysctls = dict[str, str | int]
-ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan", "sysctls", "ethtool", "bond"]
+ClaimKey = Literal["name", "addresses", "routes", "mtu", "keep", "vlan", "sysctls", "ethtool", "bond", "vf"]
 
 
 class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -114,6 +115,7 @@ class PortNetwork(Network, frozen=True, kw_only=True):
     """What one port gets."""
 
     addresses: tuple[str, ...] = ()
+    vf: VfSettings | None = None  # what its class and its claim add to its entry's
 
 
 class PortConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -128,6 +130,7 @@ class PortConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     sysctls: Sysctls | None = None
     ethtool: Ethtool | None = None
     bond: Bond | None = None
+    vf: VfSettings | None = None
 
     def __post_init__(self) -> None:
         _check_sysctls(self.sysctls or {})
@@ -163,7 +166,10 @@ def resolve(network: Network, configs: Iterable[PortConfig] = ()) -> PortNetwork
     """Key by key, and the last one wins. `addresses` take the place of `ipam`. Raises ValueError."""
     keys = asdict(network)
     for config in configs:
+        earlier_vf = keys.get("vf")
         keys |= config.given
+        if earlier_vf and config.vf:
+            keys["vf"] = earlier_vf.overridden_by(config.vf)
         if config.addresses is not None:
             keys["addresses"] = tuple(str(ipaddress.ip_interface(text)) for text in config.addresses)
             keys["ipam"] = None

@@ -36,6 +36,7 @@ class PortPool(NamedTuple):
     network: Network
     claims_may_set: tuple[ClaimKey, ...] | None = None  # None: whatever the operator has left open
     address_annotation: bool | None = None  # if this is given, it alone decides about `addresses`
+    takes_vf: bool = False
 
 
 def port_configs(device: Device) -> list[PortConfig]:
@@ -53,6 +54,10 @@ def port_configs(device: Device) -> list[PortConfig]:
 def check_claim(ports: Sequence[tuple[Device, PortPool]]) -> None:
     """As `Provider.check_parameters`."""
     for device, pool in ports:
+        if not pool.takes_vf and any(config.vf for config in port_configs(device)):
+            raise ValueError(
+                f"vf: is for a `pci` entry's whole functions, which {pool.resource} does not give"
+            )
         for config in port_configs(device)[device.class_parameters :]:
             check_choice(device, pool, config)
         if CHILD_KIND in device.attributes:

@@ -9,9 +9,10 @@ from hardpoint.api.model import Attachment, Device, Finding, Held, NetworkData, 
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
 from hardpoint.ports import vf_lending
-from hardpoint.ports.network import Network
+from hardpoint.ports.network import CHILD_KINDS, Network, resolve
 from hardpoint.ports.provider import PortProvider
-from hardpoint.ports.requests import PortPool
+from hardpoint.ports.requests import PortPool, port_configs
+from hardpoint.ports.vf import VfSettings
 from hardpoint.providers.pci.diagnosis import findings
 from hardpoint.providers.pci.scanning import EntryScan
 from hardpoint.providers.pci.settings import Settings
@@ -34,7 +35,21 @@ class Pci(Settings, frozen=True):
         return findings(self, host)
 
     def pool_of(self, device: Device) -> PortPool:
-        return PortPool(self.resource, self.network or Network(), self.claims_may_set)
+        network = self.network or Network()
+        return PortPool(self.resource, network, self.claims_may_set, takes_vf=self.mode not in CHILD_KINDS)
+
+    def check_parameters(self, devices: Sequence[Device]) -> None:
+        super().check_parameters(devices)
+        for device in devices:
+            self._vf_of(device)
+            of_links = {key for config in port_configs(device) for key in config.given} - {"vf"}
+            if of_links and not self.gives_links:
+                raise ValueError(f"{min(of_links)}: {self.resource} gives a pod no link; leave it out")
+
+    def _vf_of(self, device: Device) -> VfSettings | None:
+        """The class's keys win over the entry's, and the claim's over both. Raises ValueError."""
+        asked = resolve(Network(), port_configs(device)).vf
+        return self.vf.overridden_by(asked) if self.vf and asked else asked or self.vf
 
     def host_network_obstacle(self) -> str:
         """Otherwise the pod would have the function without its VLAN."""
@@ -53,7 +68,7 @@ class Pci(Settings, frozen=True):
     ) -> Mapping[str, NetworkData]:
         records = vf_lending.Records(held, save)
         for device in devices:
-            records.set_up(host, device, self.vf)
+            records.set_up(host, device, self._vf_of(device))
         if not self.gives_links:
             return {}
         return super().attach(host, records.held_links(), devices, sandbox, annotations, records.save_link)

@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 import yaml
@@ -10,7 +11,7 @@ from hardpoint.cli.compat.programs import NITRO
 from hardpoint.linux.cpulist import format_cpu_list, parse_cpu_list
 from hardpoint.providers.nitro import CPUS, DEVICE, POOL, SLOTS
 from hardpoint.testing import simulate
-from tests.support import REPO, hardpoint, load, scan
+from tests.support import REPO, eventually, hardpoint, http_get, load, scan
 
 CIDS_OF_TWO = {"NITRO_ENCLAVES_CID": "1000", "NITRO_ENCLAVES_CIDS": "1000,1001"}
 AUTO = "nitro: {maxEnclaves: auto}"
@@ -126,7 +127,10 @@ def test_by_default_slots_follow_the_pool_and_are_four_without_one(host, pool, h
     assert (len(found.withdrawn), found.missing) == (4 - len(offered), {})
 
 
-async def test_the_default_never_withdraws_a_slot_that_was_granted_as_one_of_four(host, kubelet, start_agent):
+@pytest.mark.parametrize("kubelet_is_down", [False, True])
+async def test_the_default_never_withdraws_a_slot_that_was_granted_as_one_of_four(
+    host, kubelet, start_agent, kubelet_is_down
+):
     host.write(POOL, "1,5")
     agent = await start_agent(config="nitro: {maxEnclaves: 4}")
     await kubelet.until_allocatable(SLOTS, 4)
@@ -137,7 +141,13 @@ async def test_the_default_never_withdraws_a_slot_that_was_granted_as_one_of_fou
     await agent.stop()
     await kubelet.until_allocatable(SLOTS, 0)
 
-    await start_agent()
+    shutil.rmtree(agent.state_dir)  # as when it replaces another plugin
+    if kubelet_is_down:
+        await kubelet.stop()
+    agent = await start_agent()
+    if kubelet_is_down:
+        await eventually(lambda: http_get(agent.port, "/healthz")[0] == 200)
+        await kubelet.start()
     await kubelet.until(lambda: kubelet.allocatable(SLOTS))
     assert kubelet.devices[SLOTS]["nitro_enclaves_3"]
     await kubelet.until_allocatable(SLOTS, 1)

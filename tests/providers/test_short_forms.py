@@ -53,6 +53,16 @@ def test_what_each_preset_offers(host, preset):
     assert (offered.name, (len(offered.devices), files(offered))) == (f"devic.es/{preset}", OFFERED[preset])
 
 
+@pytest.mark.parametrize(("preset", "file"), [("tdx", "/dev/tdx_guest"), ("sev", "/dev/sev-guest")])
+def test_a_confidential_guest_gives_quotes_where_the_kernel_can_and_keeps_its_ids(host, preset, file):
+    host.plug(file)
+    before = resource(host, preset).devices[0]
+    host.directory("/sys/kernel/config/tsm/report")
+    after = resource(host, preset).devices[0]
+    assert (before.id, before.grant.filesystems) == (after.id, ())
+    assert [mount.source for mount in after.grant.filesystems] == ["", "/sys/kernel/config/tsm/report"]
+
+
 def test_a_camera_is_one_device_with_all_its_files(host):
     for number in (0, 1):
         nodes = [f"video4linux/video{2 * number}", f"video4linux/video{2 * number + 1}", f"media{number}"]

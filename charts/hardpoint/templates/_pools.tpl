@@ -112,7 +112,7 @@ Takes (list POOL EARLIER).
   "nri" $nri
   "onloadClaims" $onloadClaims
   "sharedQueues" (and (ne $mode "") $dra (not .observe) (not (has ($onload.sharedqueues | default false | toString) $no)))
-  "cdi" (and (or $dcap $canMove (contains "owner\":\"container\"" $text) (contains "\"kind\":\"bus\"" $text)) (not .observe))
+  "cdi" (and (or $dcap $canMove (contains "owner\":\"container\"" $text) (contains "\"kind\":\"bus\"" $text) (regexMatch "\"(tdx|sev)\"" $text)) (not .observe))
   | toJson }}
 {{- end }}
 

@@ -62,6 +62,7 @@ class Filesystem(Struct, frozen=True):
     type: str
     container_path: str
     options: tuple[str, ...] = ()
+    source: str = ""  # the host's directory, for a bind mount that must be inside another of these
 
 
 class Grant(Struct, frozen=True):

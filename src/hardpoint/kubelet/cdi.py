@@ -77,7 +77,7 @@ def container_edits(grant: Grant, host: Host, owned: Collection[DeviceNode] = ()
 
 def _filesystem_mount(filesystem: Filesystem) -> Edits:
     return {
-        "hostPath": filesystem.type,
+        "hostPath": filesystem.source or filesystem.type,
         "containerPath": filesystem.container_path,
         "type": filesystem.type,
         "options": list(filesystem.options),

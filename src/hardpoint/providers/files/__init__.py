@@ -138,7 +138,8 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
                     unit = path_unit(chosen, look, companions, uses_cdi, self.exclusive, holders.copies > 1)
                     if isinstance(group, Cards):
                         unit = unit._replace(identity=group.identity(chosen))
-                    yield unit, holders
+                    grant = replace(unit.grant, filesystems=group.filesystems(host))
+                    yield unit._replace(grant=grant), holders
                 if not matched:
                     missing.append(f"nothing matches {unmatched(group.paths, host)}")
             else:

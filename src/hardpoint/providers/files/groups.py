@@ -5,8 +5,9 @@ from typing import Annotated, ClassVar
 from msgspec import Meta, Struct
 
 from hardpoint._util.shapes import Copies, Domain, Env, check_env
-from hardpoint.api.model import EMPTY
+from hardpoint.api.model import EMPTY, Filesystem
 from hardpoint.api.provider import Provider
+from hardpoint.linux.host import Host
 from hardpoint.providers.files.paths import PathSpec
 from hardpoint.providers.files.usb import UsbSpec
 
@@ -25,6 +26,10 @@ class Group(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.paths and self.usb:
             raise ValueError("a group has paths or usb, never both; make two groups")
+
+    def filesystems(self, host: Host) -> tuple[Filesystem, ...]:
+        """What a container gets beside each device's files. Only presets have any."""
+        return ()
 
 
 class Settings(Provider, frozen=True, kw_only=True):

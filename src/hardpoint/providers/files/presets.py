@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal
 
+from hardpoint.api.model import DRA_DRIVER, Filesystem
+from hardpoint.linux.host import Host
 from hardpoint.providers.files.cards import Cards
 from hardpoint.providers.files.groups import Group
 from hardpoint.providers.files.paths import PathSpec
@@ -25,6 +27,23 @@ Preset = Literal[
 _EVERY_POD = 110  # This is the kubelet's default limit of pods, for files whose every open is independent.
 # A CSI camera's sensor is a sub-device. A TV card has the other two.
 _V4L_EXTRAS = ("/dev/v4l-subdev*", "/dev/vbi[0-9]*", "/dev/radio[0-9]*")
+
+_CONFIGFS = "/sys/kernel/config"
+_REPORTS = f"{_CONFIGFS}/tsm/report"
+
+
+class _ConfidentialGuest(Group, frozen=True):
+    """Since Linux 6.7, such a guest gives its quotes through one directory of configfs."""
+
+    def filesystems(self, host: Host) -> tuple[Filesystem, ...]:
+        if not host.exists(_REPORTS):
+            return ()
+        # A container's sysfs has no place to mount it, and the rest of configfs is not for pods. So it goes
+        # inside a small tmpfs. A runtime without CDI leaves out both, and the container still starts.
+        return (
+            Filesystem(f"{DRA_DRIVER}/tsm=parent", "tmpfs", _CONFIGFS, ("noexec", "mode=755", "size=4k")),
+            Filesystem(f"{DRA_DRIVER}/tsm=reports", "bind", _REPORTS, ("bind", "rw"), source=_REPORTS),
+        )
 
 
 def _paths(*patterns: str) -> tuple[PathSpec, ...]:
@@ -66,6 +85,6 @@ PRESETS: Mapping[Preset, tuple[Group, ...]] = {
     "serial": (Group(_paths("/dev/ttyUSB*")), Group(_paths("/dev/ttyACM*"))),
     # The kernel's resource manager. Only one process at a time can open tpm0.
     "tpm": (Group(_paths("/dev/tpmrm*"), count=_EVERY_POD),),
-    "tdx": (Group(_paths("/dev/tdx_guest"), count=_EVERY_POD),),
-    "sev": (Group(_paths("/dev/sev-guest"), count=_EVERY_POD),),
+    "tdx": (_ConfidentialGuest(_paths("/dev/tdx_guest"), count=_EVERY_POD),),
+    "sev": (_ConfidentialGuest(_paths("/dev/sev-guest"), count=_EVERY_POD),),
 }

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.cluster import Api, running_lab
 from benchmarks.measuring import print_table, rounded
+from hardpoint.agent.page_access import KEY_ANNOTATION
 from hardpoint.cli.cluster.agents import AGENTS
 from hardpoint.testing import simulate
 from tests.cluster.lab import NODE_IP, pod
@@ -21,11 +22,12 @@ _PEAK = (
 )
 
 
-def _add_nodes(api, numbers):
+def _add_nodes(api, numbers, key):
     ready = [{"type": "Ready", "status": "True"}]
     for node in (f"node-{number}" for number in numbers):
         status = {"capacity": RESOURCES, "allocatable": RESOURCES, "conditions": ready}
-        api.send("POST", "/api/v1/nodes", {"metadata": {"name": node}, "status": status})
+        metadata = {"name": node, "annotations": {KEY_ANNOTATION: key}}
+        api.send("POST", "/api/v1/nodes", {"metadata": metadata, "status": status})
         for number in range(PODS_PER_NODE):
             made = pod(f"{node}-{number}", {"devic.es/fuse": 1} if number in (1, 2) else {}, nodeName=node)
             if number == 0:
@@ -51,6 +53,7 @@ def run(sizes):
         )
         pid = lab.start_agent("--host-root", host.root, "--config", config, "--listen", ":8080").pid
         lab.wait_allocatable("devic.es/fuse", 10)
+        key = lab.wait(lambda: lab.node()["metadata"]["annotations"].get(KEY_ANNOTATION))
         for name in (
             "kube-controller-manager",
             "kube-scheduler",
@@ -60,7 +63,7 @@ def run(sizes):
         for size in sizes:
             with ThreadPoolExecutor(_WRITERS) as writers:
                 shares = [range(present + first, size, _WRITERS) for first in range(_WRITERS)]
-                list(writers.map(_add_nodes, [Api(lab, pid) for _ in shares], shares))
+                list(writers.map(_add_nodes, [Api(lab, pid) for _ in shares], shares, [key] * _WRITERS))
             present = size
             figures = *_measure(lab, "status"), *_measure(lab, "doctor")
             rows.append([f"{size:,}", f"{size * PODS_PER_NODE:,}", *figures])

@@ -6,7 +6,7 @@ import pytest
 from hardpoint._util.errors import ConfigError
 from hardpoint.config.lint import refuse_new_lint
 from hardpoint.testing import simulate
-from tests.support import eventually, load, metric, reported
+from tests.support import eventually, hardpoint, load, metric, reported
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
 FUSE = "devic.es/fuse"
@@ -63,7 +63,11 @@ async def test_a_change_of_api_waits_for_a_restart(kubelet, start_agent, tmp_pat
     (tmp_path / "config.yaml").write_text("nitro: {api: dra, maxEnclaves: 2}")
     await kubelet.until_allocatable(NITRO, 2)
     assert reported(agent.port, "resources")[NITRO]["api"] == "device-plugin"
-    assert "restart" in agent.log()  # only the log tells the operator
+    await eventually(lambda: reported(agent.port, "pending") == ["the api of nitro"])
+    doctor = await asyncio.to_thread(
+        hardpoint, "doctor", "--plugin-directory", kubelet.plugin_directory, "--listen", f":{agent.port}"
+    )
+    assert "failure  config: the agent has not applied a change of the api of nitro" in doctor.stdout
 
 
 STICK = """\

@@ -13,9 +13,11 @@ from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.doctor.findings import across_nodes
 from hardpoint.cli.doctor.overview import check_fleet_node
 from hardpoint.cli.doctor.policy import check_policy
+from hardpoint.cli.doctor.runtime import check_cdi
 from hardpoint.cli.doctor.workloads import check_workloads
-from hardpoint.cli.status.gathering import status_of_fleet
+from hardpoint.cli.status.gathering import narrow, status_of_fleet
 from hardpoint.core.allocations import Holder
+from hardpoint.core.snapshot import Fault, Shortfall
 from hardpoint.testing.usb_host import plug
 from tests.doctor.cluster import LABELS, Cluster
 from tests.doctor.test_from_a_laptop import FUSE, fuse
@@ -172,6 +174,38 @@ def test_a_policy_that_holds_no_agent(cluster, test, actions, level):
         "validatingadmissionpolicybindings": [{"spec": {"policyName": name, "validationActions": actions}}],
     }
     assert [finding.level for finding in asyncio.run(check_policy(cluster, fleet_of(cluster)))] == [level]
+
+
+@pytest.mark.parametrize(
+    ("version", "level"),
+    [("1.30.14", "warning"), ("1.32.6-3.el9", "warning"), ("1.32.7", "ok"), ("1.34.0", "ok")],
+)
+def test_an_older_crio_keeps_the_hosts_owner(version, level):
+    report = Report({FUSE: Served(replicas=[Replicas(["f0"])], cdi=True, container_owns=True)})
+    node = {"status": {"nodeInfo": {"containerRuntimeVersion": f"cri-o://{version}"}}}
+    assert [finding.level for finding in check_cdi(report, node)] == [level]
+
+
+@pytest.mark.parametrize(("recovery", "advised"), [("none", True), ("restart", False)])
+def test_recovery_is_advised_only_while_it_is_off(cluster, recovery, advised):
+    holder = Holder(FUSE, "f0", "device-plugin", "default", "p", "app")
+    served = Served(replicas=[Replicas(["f0"])], recovery=recovery)
+    report = Report({FUSE: served}, holds=[holder], holds_known=True, stale=[Fault(holder, "stale", "dead")])
+    cluster.node("a", {FUSE: 1}, report=report)
+    cluster.pod("p", {FUSE: 1}, "a")
+    (finding,) = node_faults(cluster)
+    assert ["`recovery: restart`" in text for text in (finding.remedy, cluster.explain())] == [advised] * 2
+
+
+def test_missing_hardware_from_a_laptop(cluster):
+    report = Report(shortfalls={FUSE: Shortfall(0, 1, "nothing matches /dev/fuse")}, holds_known=True)
+    cluster.node("a", {FUSE: 0}, report=report)
+    cluster.pod("p", {FUSE: 1})
+    (finding,) = node_faults(cluster)
+    assert (finding.level, finding.remedy.endswith(f"`hardpoint forget a {FUSE}`.")) == ("failure", True)
+    assert finding.cause in cluster.explain()
+    (node,) = narrow(status_of_fleet(fleet_of(cluster)), [], "", trouble=True).nodes
+    assert [f"on a: {usage.missing}" for usage in node.resources] == [finding.cause]
 
 
 def test_kubectls_ways_to_say_things(tmp_path):

@@ -16,6 +16,12 @@ SELINUX_REMEDY = (
     "`ausearch -m avc -ts recent` on the node shows each denial."
 )
 _REFUSED = "Permission denied"
+# From these releases on, CRI-O gives a CDI device's file to the container's user.
+_CRIO_OWNER_FIXES: dict[tuple[int, ...], tuple[int, ...]] = {
+    (1, 31): (1, 31, 11),
+    (1, 32): (1, 32, 7),
+    (1, 33): (1, 33, 3),
+}
 
 
 def kubelet_is_unreachable(report: Report) -> bool:
@@ -94,7 +100,7 @@ def check_cdi(report: Report, node: Object | None) -> Iterator[Finding]:
     off_by_default = bool(settings.config) and settings.cdi is None and version == (1, 7)
     directories = set(map(_canonical, settings.cdi_dirs))
     if kind == "cri-o":
-        yield ok("CDI", f"{runtime} reads CDI specs")
+        yield _check_crio(runtime, report)
     elif kind == "containerd" and version < (1, 7):
         yield failure("CDI", f"{runtime} has no CDI, so {effect}", "Upgrade to containerd 2.")
     elif settings.cdi is False or off_by_default:
@@ -107,6 +113,16 @@ def check_cdi(report: Report, node: Object | None) -> Iterator[Finding]:
     else:
         cause = f"cannot see whether {runtime} has CDI on; if not, {effect}"
         yield warning("CDI", cause, f"containerd 1.7 has it off by default. {enable}")
+
+
+def _check_crio(runtime: str, report: Report) -> Finding:
+    version = tuple(map(int, re.findall(r"\d+", runtime)[:3]))
+    fixed_in = _CRIO_OWNER_FIXES.get(version[:2], min(_CRIO_OWNER_FIXES.values()))
+    owned = [name for name, served in report.resources.items() if served.container_owns]
+    if owned and version < fixed_in:
+        cause = f"{runtime} keeps the host's owner, so `owner: container` does nothing for {abridged(owned)}"
+        return warning("CDI", cause, f"Upgrade to CRI-O {'.'.join(map(str, fixed_in))} or later.")
+    return ok("CDI", f"{runtime} reads CDI specs")
 
 
 def _parse_runtime(runtime: str) -> tuple[str, tuple[int, int]]:

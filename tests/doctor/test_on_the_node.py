@@ -194,6 +194,7 @@ async def test_status_shows_holders_and_a_device_that_was_lost_under_one(
         **counts,
         "holders": [holder | {"stale": "", "addresses": []}],
         "problems": [],
+        "missing": "",
         "devices": [{"name": "/dev/nitro_enclaves", "ids": slots, "condition": "healthy", "reason": ""}],
     }
     assert json.loads((await run("status", "-o", "json", "--node-name", "n1")).stdout) == {

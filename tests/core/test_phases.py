@@ -12,7 +12,7 @@ ABSENT              .            unlisted     .            .            .       
 STILL_ABSENT        terminating  unlisted     terminating  .            .          .
 GIVEN_AGAIN         terminating  terminating  terminating  .            .          .
 REFUSED             released     .            .            .            .          .
-UNPREPARED          .            detaching    detaching    detaching    .          .
+UNPREPARED          .            terminating  terminating  .            .          .
 CONTAINERS_STOPPED  .            .            .            detaching    .          .
 DETACHED            .            .            .            .            released   .
 """

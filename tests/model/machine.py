@@ -333,6 +333,10 @@ class Machine(contextlib.AbstractContextManager):
         pod.deleted = self._has_unnoticed_deletion = True
         return self.settle(_END_SECONDS if noticed else 0)
 
+    def unprepare_deleted(self):
+        self.node.unprepare_deleted()
+        self.settle()
+
 
 class _Step(NamedTuple):
     weight: float
@@ -367,6 +371,7 @@ STEPS = {
     "restart_container": _Step(10, ("kubelet", "pods"), (_INDEX,)),
     "end_pod": _Step(3, ("kubelet", "pods"), (_INDEX,)),
     "force_delete_pod": _Step(2, ("kubelet", "pods"), (_INDEX, _BOOL)),
+    "unprepare_deleted": _Step(2, (*_BOTH, "pods")),
 }
 
 

@@ -328,6 +328,12 @@ class Node:
         if pod.through(DRA):
             self._to_unprepare.append(pod.claim_uid)
 
+    def unprepare_deleted(self):
+        """The kubelet does this once a minute, and does not ask whether their containers have stopped."""
+        self._to_unprepare += [
+            pod.claim_uid for pod in self.pods.values() if pod.deleted and pod.through(DRA)
+        ]
+
     # The API server and the scheduler.
 
     def claim_named(self, name):

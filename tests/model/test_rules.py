@@ -220,6 +220,17 @@ DAYS = {
     "another spelling": more_pods_after("glob", "edit_entry", "one", Entry("by-id")),
     "a second entry": more_pods_after("glob", "edit_entry", "two", Entry("nodes")),
     "a force deletion": more_pods_after("glob", "force_delete_pod"),
+    "a force-deleted pod whose claim is unprepared while it runs": Day(
+        "a holder keeps its hardware from others",
+        "two holders",
+        lambda api: [
+            *held(Entry("glob", 1, api)),
+            ("force_delete_pod",),
+            ("unprepare_deleted",),
+            ("start_pod",),
+        ],
+        [DRA],
+    ),
     "a force deletion after the claims' records were lost": Day(
         "a holder keeps its hardware from others",
         "two holders",

@@ -44,7 +44,7 @@ class Fact(Enum):
     STILL_ABSENT = auto()  # It is absent from a list that was asked for CONFIRM_SECONDS into its phase.
     GIVEN_AGAIN = auto()  # The kubelet has picked one of its pod's devices for another container.
     REFUSED = auto()  # Its claim could not be prepared.
-    UNPREPARED = auto()
+    UNPREPARED = auto()  # Once a minute the kubelet also does this for force-deleted pods that run on.
     CONTAINERS_STOPPED = auto()
     DETACHED = auto()
 
@@ -57,13 +57,12 @@ TRANSITIONS: Mapping[tuple[Phase, Fact], Phase] = {
     (Phase.RUNNING, Fact.ABSENT): Phase.UNLISTED,
     (Phase.RUNNING, Fact.STILL_ABSENT): Phase.UNLISTED,
     (Phase.RUNNING, Fact.GIVEN_AGAIN): Phase.TERMINATING,
-    (Phase.RUNNING, Fact.UNPREPARED): Phase.DETACHING,
+    (Phase.RUNNING, Fact.UNPREPARED): Phase.TERMINATING,
     (Phase.UNLISTED, Fact.LISTED): Phase.RUNNING,
     (Phase.UNLISTED, Fact.STILL_ABSENT): Phase.TERMINATING,
     (Phase.UNLISTED, Fact.GIVEN_AGAIN): Phase.TERMINATING,
-    (Phase.UNLISTED, Fact.UNPREPARED): Phase.DETACHING,
+    (Phase.UNLISTED, Fact.UNPREPARED): Phase.TERMINATING,
     (Phase.TERMINATING, Fact.LISTED): Phase.RUNNING,
-    (Phase.TERMINATING, Fact.UNPREPARED): Phase.DETACHING,
     (Phase.TERMINATING, Fact.CONTAINERS_STOPPED): Phase.DETACHING,
     (Phase.DETACHING, Fact.LISTED): Phase.RUNNING,
     (Phase.DETACHING, Fact.DETACHED): Phase.RELEASED,

@@ -234,7 +234,9 @@ def _claims_as_listed(state: State, event: KubeletAsked, now: float) -> Iterator
     for allocation in known:
         record = (state.claims or {}).get(allocation.claim_uid)
         listed = uses.get(_claim_key(allocation.holders[0]), [])
-        if allocation.phase is Phase.DETACHING or (allocation.phase is Phase.GRANTED and not record):
+        is_unprepared = allocation.claim_uid and not (record or allocation.is_active)
+        is_being_prepared = allocation.phase is Phase.GRANTED and not record
+        if allocation.phase is Phase.DETACHING or is_unprepared or is_being_prepared:
             yield allocation
         elif listed:
             yield _with_claim_holders(allocation, record, listed).after(Fact.LISTED, now)

@@ -84,8 +84,8 @@ def start(lab, host, sources):
 
 
 def records(state):
-    """hardware.json stays while there are devices to give out."""
-    return [path for path in state.glob("*.json*") if "hardware.json" not in path.name]
+    """Of ports and claims."""
+    return [*state.glob("*attachments.json*"), *state.glob("*claims.json*")]
 
 
 def port_on_node(lab):

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import re
 import shutil
 import signal
 
@@ -260,7 +261,7 @@ async def test_cleanup_finds_every_file(host, api, kubelet, start_driver):
     for path in leftovers.files(options):
         path.unlink()
     left = {path.name for path in kubelet.root.rglob("*") if not path.is_dir()}
-    assert not {name for name in left if not name.startswith("kubelet") and "hardware.json" not in name}
+    assert not {name for name in left if not re.match(r"kubelet|\.?(baselines|hardware)\.json", name)}
 
 
 @pytest.mark.timeout(3600)

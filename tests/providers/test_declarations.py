@@ -33,7 +33,7 @@ def with_tpm(tmp_path):
 def test_only_a_vendors_own_code_names_it():
     own = r"(providers|webhook|testing|onload_installer|cli/compat)/"
     own += r"|cli/(__init__|demo|nitro|onload|webhook)\.py"
-    own += r"|config/values\.py|doctor/discovery\.py"  # the names of chart values, and of `compat` programs
+    own += r"|config/values\.py|cli/cluster/agents\.py"  # the names of chart values and `compat` programs
     source = REPO / "src/hardpoint"
     others = [path for path in source.rglob("*.py") if not re.match(own, str(path.relative_to(source)))]
     vendor = re.compile(r"sgx|nitro|onload|solarflare|enclave|\bepc\b", re.IGNORECASE)

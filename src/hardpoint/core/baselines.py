@@ -67,7 +67,7 @@ def _excused(offer: Offer | None, cordoned: Mapping[DeviceKey, str]) -> set[str]
 
 
 def _present(offer: Offer | None, excused: set[str]) -> int:
-    """A resource that no pod could use, such as Nitro with no CPU pool, counts as gone."""
+    """A resource that its provider says no pod could use counts as gone."""
     if offer is None or offer.resource.unusable:
         return 0
     uncounted = {id for id in offer.statuses if not offer.present(id)} | (excused & offer.devices.keys())

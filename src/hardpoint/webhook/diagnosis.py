@@ -1,6 +1,6 @@
 """What `hardpoint doctor` finds of the webhook, and of the pods that it should have changed."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from hardpoint.api.declaration import Pod
 from hardpoint.api.model import Finding
@@ -27,6 +27,17 @@ _PROBE = {
         ],
     },
 }
+
+
+def needs_webhook(resources: Collection[str]) -> bool:
+    return EPC in resources
+
+
+def origin_of_limit(resource: str) -> str:
+    """A sentence, with a space before it, if a pod may have this limit without having asked for it."""
+    if resource != ENCLAVE:
+        return ""
+    return f" The webhook adds this limit to every container that asks for {EPC}."
 
 
 def unmutated(pod: Pod) -> list[str]:

@@ -38,8 +38,7 @@ from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import ApiError, url
 from hardpoint.core import cordons
 from hardpoint.core.names import abridged
-from hardpoint.webhook.diagnosis import check_webhook
-from hardpoint.webhook.pod import EPC
+from hardpoint.webhook.diagnosis import check_webhook, needs_webhook
 
 
 async def check_everything(scope: Scope, listen: str) -> list[Finding]:
@@ -72,7 +71,7 @@ async def _check_this_node(scope: Scope) -> list[Finding]:
             node = await client.get(url("/api/v1/nodes/{}", scope.node_name))
             ours = f"spec.driver={DRA_DRIVER},spec.nodeName={scope.node_name}"
             slices = await list_if_allowed(client, f"{DRA}/resourceslices", [], fieldSelector=ours)
-            if EPC in report.capacity:
+            if needs_webhook(report.capacity):
                 findings.append(await check_webhook(client, client.namespace))
     except NoClusterError:
         remedy = "Pass --kubeconfig FILE, or run this in the agent's pod."
@@ -97,7 +96,7 @@ async def _check_cluster(scope: Scope) -> list[Finding]:
         findings += across_nodes(
             {node: check_fleet_node(node, fleet, usage[node]) for node in fleet.nodes}, fleet
         )
-        if EPC in offered(usage):
+        if needs_webhook(offered(usage)):
             findings.append(await check_webhook(client, client.namespace))
         findings += await check_policy(client, fleet)
         findings += await check_reboots(client, fleet, usage)

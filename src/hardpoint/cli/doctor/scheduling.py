@@ -29,7 +29,7 @@ from hardpoint.cli.doctor.node import (
 )
 from hardpoint.cli.doctor.workloads import check_rolling_update
 from hardpoint.core.names import abridged
-from hardpoint.webhook.pod import ENCLAVE, EPC
+from hardpoint.webhook.diagnosis import origin_of_limit
 
 _NODES_SHOWN = 8
 _BY_LIMIT = frozenset({"device-plugin", "node"})
@@ -203,8 +203,7 @@ def _explain_wrong_api(supply: Usage) -> Finding:
             supply.name, "served through the device plugin API, and the pod asks by a claim", remedy
         )
     remedy = "Ask through a ResourceClaim, or set `api: device-plugin` for it in the config."
-    if supply.name == ENCLAVE:
-        remedy += f" The webhook adds this limit to every container that asks for {EPC}."
+    remedy += origin_of_limit(supply.name)
     return failure(supply.name, "served through DRA, and the pod asks in its limits", remedy)
 
 

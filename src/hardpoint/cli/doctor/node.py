@@ -5,6 +5,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from hardpoint.agent.report import File, Report, Served
 from hardpoint.api.conditions import Kind
 from hardpoint.api.declaration import Declaration
@@ -83,33 +85,37 @@ def _explain_warnings(report: Report) -> Iterator[Finding]:
 
 def _check_resource(usage: Usage, report: Report) -> Iterator[Finding]:
     name = usage.name
-    for problem in usage.problems:
+    problems = usage.problems
+    shortfall = report.shortfalls.get(name)
+    if shortfall and shortfall.count > usage.unhealthy:  # Otherwise the problems account for it.
+        lost = [id for problem in problems if problem.condition is Kind.LOST for id in problem.devices]
+        problems = [problem for problem in problems if problem.condition is not Kind.LOST]
+        finding = explain_shortfall(name, shortfall)
+        yield replace(finding, cause=finding.cause + _held_by(usage, lost))
+    for problem in problems:
         cause, remedy = explain_problem(usage, problem)
-        affected = set(problem.devices)
-        holders = {holder.name for holder in usage.holders if not affected.isdisjoint(holder.devices)}
-        if holders:
-            cause += f"; held by {abridged(sorted(holders))}"
         level = failure if problem.condition.is_fault else warning
-        yield level(name, cause, remedy)
+        yield level(name, cause + _held_by(usage, problem.devices), remedy)
     for holder in usage.holders:
         if holder.stale:
-            yield failure(
-                name,
-                f"{holder.name} is stale: {why_stale(usage, holder)}",
-                stale_remedy(holder, report.resources.get(name)),
-            )
-    shortfall = report.shortfalls.get(name)
-    if shortfall:
-        if shortfall.count > usage.unhealthy:  # Otherwise the findings above account for it.
-            yield explain_shortfall(name, shortfall)
-    elif not usage.total:
-        why = report.missing.get(name, "nothing was found")
-        if not any(why in finding.cause for finding in report.findings):
-            remedy = unmounted_remedy(why) or f"If this node should have some: {lower_first(_DEVICE_REMEDY)}"
-            yield warning(name, f"no devices: {why}", remedy)
-    elif not usage.problems:
+            cause = f"{holder.name} is stale: {why_stale(usage, holder)}"
+            yield failure(name, cause, stale_remedy(holder, report.resources.get(name)))
+    if shortfall or problems:
+        return
+    if usage.total:
         left_out = f"; left out: {report.missing[name]}" if name in report.missing else ""
         yield ok(name, f"{usage.total} healthy{left_out}")
+        return
+    why = report.missing.get(name, "nothing was found")
+    if not any(why in finding.cause for finding in report.findings):
+        remedy = unmounted_remedy(why) or f"If this node should have some: {lower_first(_DEVICE_REMEDY)}"
+        yield warning(name, f"no devices: {why}", remedy)
+
+
+def _held_by(usage: Usage, ids: list[str]) -> str:
+    affected = set(ids)
+    holders = {holder.name for holder in usage.holders if not affected.isdisjoint(holder.devices)}
+    return f"; held by {abridged(sorted(holders))}" if holders else ""
 
 
 def explain_problem(usage: Usage, problem: Problem) -> tuple[str, str]:

@@ -98,12 +98,19 @@ async def test_status_lists_and_filters_though_a_stick_never_says_its_name(
     plug(host, "1-2", "1cf1:0030", 2, "ttyUSB0")
     os.mkfifo(host.path("/sys/devices/pci0000:00/0000:00:14.0/usb1/1-2/product"))  # a read of it hangs
     host.plug("/dev/fuse")
-    await start_agent(config=CONFIG)
+    agent = await start_agent(config=CONFIG)
     for resource in (STICK, "devic.es/fuse"):
         await kubelet.until(lambda resource=resource: kubelet.allocatable(resource))
         await kubelet.admit(resource.partition("/")[2], resource)
     here = "--host-root", host.root, "--config", tmp_path / "config.yaml", "--kubelet-root", kubelet.root
-    here += "--plugin-directory", kubelet.plugin_directory, "--state-dir", tmp_path, "--node-name", "n1"
+    here += (
+        "--plugin-directory",
+        kubelet.plugin_directory,
+        "--state-dir",
+        agent.state_dir,
+        "--node-name",
+        "n1",
+    )
 
     async def status(*flags):
         done = await asyncio.to_thread(hardpoint, "status", *here, *flags)

@@ -111,6 +111,13 @@ def test_a_new_agent_believes_a_stale_checkpoint_only_until_the_kubelet_answers(
     end_pod(core)
 
 
+def test_the_checkpoint_names_the_containers_of_a_pod_that_was_deleted_before_it_was_listed():
+    core = Core(RESOURCES)
+    core.grant(*HELD)
+    core.answer(OTHERS, POD)
+    assert [allocation.containers for allocation in core.snapshot.allocations] == [{("uid-pod0", "app")}]
+
+
 def test_what_only_an_init_container_has_stays_held_across_a_restart_of_the_agent():
     core = Core(RESOURCES)
     core.answer(OTHERS, {}, version="0")

@@ -114,8 +114,9 @@ class _PluginMatcher:
         if mention.listed:
             return self._listed(allocation, mention)
         unnamed = Holder(*mention.device, "device-plugin", pod_uid=mention.pod_uid)
+        containers = tuple(grant.container for grant in mention.recorded)
         if not allocation.holders:
-            allocation = replace(allocation, holders=(unnamed,))
+            allocation = replace(allocation, holders=(unnamed,), other_containers=containers)
         if self._event.listed is None:  # The checkpoint stands in, but it cannot bring a pod back.
             return (
                 allocation.after(Fact.LISTED, self._now) if allocation.phase is Phase.GRANTED else allocation
@@ -125,7 +126,6 @@ class _PluginMatcher:
             return self._absent(allocation, mention)
         namespace, pod = pods[0] if len(pods) == 1 else ("", "")
         holder = replace(unnamed, namespace=namespace, pod=pod)
-        containers = tuple(grant.container for grant in mention.recorded)
         allocation = replace(allocation, holders=(holder,), other_containers=containers, possible_pods=pods)
         return self._admitted(allocation)
 

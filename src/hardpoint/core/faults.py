@@ -6,10 +6,10 @@ lead to other hardware, and then it has the wrong hardware.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from hardpoint.api.conditions import HEALTHY, Condition, Kind
-from hardpoint.core.allocations import Allocation, Holder, Phase
+from hardpoint.core.allocations import Allocation, ContainerKey, Holder, Phase
 from hardpoint.core.names import abridged, promised_paths
 from hardpoint.core.offers import own_device
 from hardpoint.core.promises import Promise
@@ -90,11 +90,25 @@ def _is_stale(state: State, allocation: Allocation, holder: Holder) -> bool:
 def wrong_hardware(state: State) -> Iterator[WrongHardware]:
     for allocation in state.all_allocations:
         if allocation.ours and allocation.has_earlier_files:
+            containers = allocation.containers or _containers_of_deleted_pods(state, allocation)
             for promise in allocation.promises:
-                yield from _through_promise(allocation, promise)
+                yield from _through_promise(allocation, promise, containers)
 
 
-def _through_promise(allocation: Allocation, promise: Promise) -> Iterator[WrongHardware]:
+def _containers_of_deleted_pods(state: State, allocation: Allocation) -> set[ContainerKey]:
+    """A pod can be force-deleted before the kubelet has said which containers have its claim. Any may."""
+    record = (state.claims or {}).get(allocation.claim_uid)
+    if record is None or not state.holders_known:
+        return set()
+    deleted = {
+        uid for name, uid in record.pods.items() if (record.namespace, name) not in state.pods_first_seen
+    }
+    return {key for key in state.containers.started or () if key[0] in deleted & allocation.pod_uids}
+
+
+def _through_promise(
+    allocation: Allocation, promise: Promise, containers: Collection[ContainerKey]
+) -> Iterator[WrongHardware]:
     nodes = (node for node in allocation.grant.nodes if node.host_path == promise.source)
     path = next((node.target for node in nodes), promise.path)
     holders = {holder.pod_uid: holder for holder in allocation.holders}
@@ -102,7 +116,7 @@ def _through_promise(allocation: Allocation, promise: Promise) -> Iterator[Wrong
     for old in promise.earlier:
         until = math.inf if old.until is None else old.until
         if old.taken:
-            for container in allocation.containers:
+            for container in containers:
                 if container[0]:
                     yield WrongHardware(holders[container[0]], container, path, (began, until))
         began = until

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hardpoint._util.errors import HardpointError
+from hardpoint.core.allocations import START_SECONDS
 from hardpoint.core.grants import NotVacatedError
 from tests.model.bus import FTDI, STICKS, ZIGBEE
 from tests.model.node import DRA, PLUGIN, Node, Request
@@ -23,6 +24,7 @@ from tests.support import load
 NAMES = ("one", "two", "three")
 SPELLINGS = ("glob", "first", "by-id", "nodes", "serial", "zigbee", "port", "bus", "bundle")
 STEPS_A_DAY = 60
+_STEP_SECONDS = START_SECONDS + 0.5  # Old numbers stay withheld while a container could be starting.
 _END_SECONDS = 8  # The agent polls for a pod's end, and then confirms it.
 
 
@@ -109,7 +111,7 @@ class Machine(contextlib.AbstractContextManager):
         met = {need for need, is_met in has.items() if is_met}
         return [name for name, step in STEPS.items() if met.issuperset(step.needs)]
 
-    def settle(self, seconds=2.5):
+    def settle(self, seconds=_STEP_SECONDS):
         """The kubelet keeps trying containers that wait. Only the tries that must work are made here."""
         node = self.node
         pods = len(node.pods)
@@ -279,7 +281,7 @@ class Machine(contextlib.AbstractContextManager):
 
     # Pods.
 
-    def start_pod(self, entry=0, choice=0, second=None, old_list=False, privileged=False, pulls=False):
+    def start_pod(self, entry=0, choice=0, second=None, old_list=False, privileged=False, then="runs"):
         """`second` picks another entry, of which its container asks for a device too."""
         requests = self._requests(entry, second, choice, old_list)
         if not requests:
@@ -294,14 +296,15 @@ class Machine(contextlib.AbstractContextManager):
             assert is_excused, f"what was offered is refused: {error}"
             self.settle(_END_SECONDS)
             return
-        if pulls and len(requests) == 1:
+        if then == "pulls" and len(requests) == 1:
             pod.is_pulling = True
             self.node.settle(0.2)
             self.oracle.granted(pod, self.node.device_files(pod))
             self.settle(_END_SECONDS)
         else:
             self._start(pod)
-            self.settle()
+            pod.deleted = then == "is force-deleted"
+            self.settle(_END_SECONDS if pod.deleted else _STEP_SECONDS)
 
     def _requests(self, entry, second, choice, old_list):
         """The entries that have room are the ones to pick from."""
@@ -345,6 +348,7 @@ class _Step(NamedTuple):
 
 
 _INDEX, _BOOL, _RARELY = range(8), (False, True), (False, False, False, True)
+_FATES = ("runs",) * 7 + ("pulls", "pulls", "is force-deleted")
 _BOTH = "agent", "kubelet"
 STEPS = {
     "wait": _Step(1, ("agent",), ((8, 8, 8, 700),)),
@@ -366,7 +370,7 @@ STEPS = {
     "start_kubelet": _Step(15, ("no kubelet",), ((1, 40),)),
     "restart_kubelet": _Step(4, ("kubelet", "pods"), ((1, 40),)),
     "start_pod": _Step(
-        30, (*_BOTH, "room"), (_INDEX, _INDEX, (None, None, None, 0, 1), _RARELY, _RARELY, _RARELY)
+        30, (*_BOTH, "room"), (_INDEX, _INDEX, (None, None, None, 0, 1), _RARELY, _RARELY, _FATES)
     ),
     "restart_container": _Step(10, ("kubelet", "pods"), (_INDEX,)),
     "end_pod": _Step(3, ("kubelet", "pods"), (_INDEX,)),

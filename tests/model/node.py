@@ -127,7 +127,7 @@ class Node:
             self.agent.notice_host()
             self.oracle.agent_may_look()
 
-    def settle(self, seconds=2.5):
+    def settle(self, seconds):
         end = self.now + seconds
         if self.agent:
             self.oracle.agent_looks()
@@ -266,8 +266,7 @@ class Node:
             for request in pod.through(PLUGIN):
                 request.response = self.agent.allocate(request.resource, [request.device])
                 self._write_checkpoint()
-                if len(requests) > 1:
-                    self.settle(0.4)
+                self.settle(0.4)  # The next call comes after this, and a sandbox takes longer.
             self._prepare(pod)
         except HardpointError:
             self.end(pod)

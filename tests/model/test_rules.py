@@ -32,6 +32,7 @@ RULES = {
         "kubelet.grant_files._witness_mounts": lambda _: [],
     },
     "the wrong hardware stops a container": {"core.derive.wrong_hardware": lambda _: ()},
+    "a deleted pod's containers need no names": {"core.faults._containers_of_deleted_pods": lambda *_: ()},
     "twins go by their ports": {"core.promises.Promise.in_last_port": lambda _, hardware: hardware},
     "a stick is one pod's at a time": {"core.apply.sticks_in_plugs": lambda *_: {}},
     "a holder keeps its links": {"kubelet.grant_files._link_targets": _links_of_scanned_devices},
@@ -95,6 +96,16 @@ DAYS = {
         "the wrong hardware stops a container",
         "reaches other hardware",
         lambda api: [*two_sticks(api), ("reset_hub",)],
+    ),
+    "a hub reset under a pod that was force-deleted as it started": Day(
+        "a deleted pod's containers need no names",
+        "reaches other hardware",
+        lambda api: [
+            *[("edit_entry", "one", Entry("glob", 1, api)), ("plug_or_unplug", "a")],
+            ("start_pod", 0, 0, None, False, False, "is force-deleted"),
+            *[("plug_or_unplug", "b"), ("reset_hub",)],
+        ],
+        [DRA],
     ),
     # A kubelet that has restarted since makes no call before a start.
     "a hub reset with no agent": Day(

@@ -1,6 +1,7 @@
 """Lending a port harms neither the node nor the next holder. Needs root, but no cluster."""
 
 import contextlib
+import json
 import socket
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import pytest
 
 from hardpoint.testing import AdmissionError
 from tests import link_tools, multicast
-from tests.cluster.ports_rig import FIRST, NIC, SECOND, describe, rigged
+from tests.cluster.ports_rig import FIRST, NIC, SECOND, SET_UP, describe, rigged
+from tests.released.files import RELEASES, released
 from tests.support import eventually
 
 PLUGINS = ("--cni-bin-dir", "/usr/lib/cni")
@@ -192,3 +194,26 @@ async def test_one_annotation_addresses_the_ports_of_onload_and_of_a_pci_entry(r
         assert describe(pod, SECOND)["addresses"] == ["198.51.100.7/24"]
         rig.delete("trader")
         await rig.returned()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+async def test_a_record_in_the_shape_of_each_release_returns_its_port(rig, release):
+    await rig.configure(*SET_UP)
+    before = describe(rig.node, FIRST)
+    await rig.start()
+    pod = rig.schedule("trader")
+    await rig.start_container()
+    pod.ip("link set ens1f0 down", "link set ens1f0 name fast0 mtu 1400")
+    await rig.agent.stop()
+    stored = json.loads(rig.state_file.read_text())
+    attachment = stored["records"][FIRST]["attachment"]
+    present = attachment["saved"] | {
+        "ethtool": {"offloads": attachment["saved"]["driverSettings"]["offloads"]}
+    }
+    (old,) = released("attachments.json", release)["records"].values()
+    attachment["saved"] = {key: present[key] for key in old["attachment"]["saved"]}
+    rig.state_file.write_text(json.dumps(stored))
+    rig.delete("trader")
+    await rig.start()
+    await rig.returned()
+    assert describe(rig.node, FIRST) == before

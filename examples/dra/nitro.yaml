@@ -1,4 +1,4 @@
-# One of the node's four enclave slots. A real enclave also needs huge pages: see docs/enclaves.md.
+# One of the node's enclave slots. A real enclave also needs huge pages: see docs/enclaves.md.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

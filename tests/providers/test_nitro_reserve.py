@@ -327,6 +327,12 @@ def test_large_pages_from_the_boot_count_towards_any_size(kernel):
     assert kernel.state() == ("4-7,12-15", {(1, GI): 39})
 
 
+def test_small_pages_that_are_reserved_already_are_not_doubled_by_large_ones(kernel):
+    kernel.host.write(kernel.file(0, 2 * MI), 1024)
+    kernel.reserve(2, 2 * GI)
+    assert kernel.state() == ("1,9", {(0, 2 * MI): 1024})
+
+
 def test_a_node_without_the_driver_or_a_spare_core(host):
     with pytest.raises(HardpointError, match="modprobe nitro_enclaves"):
         make_plan(Host(host.root), 2, GI, None)

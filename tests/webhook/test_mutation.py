@@ -90,7 +90,13 @@ def test_a_mount_variable_and_volume_of_the_users_are_kept():
     result = admitted(pod(container(**own), provider="aesmd", volumes=[EMPTY_DIR]))
     assert own.items() <= result["spec"]["containers"][0].items()
     assert result["spec"]["volumes"] == [EMPTY_DIR]
-    assert admitted(pod(container(**own), provider="aesmd"))["spec"]["volumes"] == [HOST_PATH]
+
+
+@pytest.mark.parametrize("path", ["/var/run/aesmd", "/var/run/aesmd/"])
+def test_a_pod_that_mounts_its_own_socket_gets_no_host_path(path):
+    own = [{"name": "mine", "mountPath": path}]
+    spec = admitted(pod(container(volumeMounts=own), provider="aesmd"))["spec"]
+    assert (spec["containers"][0]["volumeMounts"], spec.get("volumes")) == (own, None)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ Operation = dict[str, Any]
 AESMD = "aesmd"
 _SOCKET_VOLUME = "aesmd-socket"
 _SOCKET_DIRECTORY = "/var/run/aesmd"
+_SOCKET_SPELLINGS = (_SOCKET_DIRECTORY, f"{_SOCKET_DIRECTORY}/")
 _SOCKET_VARIABLE = "SGX_AESM_ADDR"
 
 
@@ -157,15 +158,18 @@ def _warn_of_unknown_provider(pod: PodFields, provider: SgxContainer | None) -> 
 def _share_socket(
     spec: Spec, containers: Sequence[SgxContainer], aesmd: SgxContainer | None
 ) -> Iterator[Operation]:
+    is_mounted = False
     for container in containers:
         mounts, env = container.fields.volume_mounts, container.fields.env
-        if all(mount.mount_path != _SOCKET_DIRECTORY for mount in mounts or ()):
+        is_mounted |= any(mount.name == _SOCKET_VOLUME for mount in mounts or ())
+        if all(mount.mount_path not in _SOCKET_SPELLINGS for mount in mounts or ()):
+            is_mounted = True
             socket_mount = {"name": _SOCKET_VOLUME, "mountPath": _SOCKET_DIRECTORY}
             yield _append(f"{container.pointer}/volumeMounts", mounts, socket_mount)
         if all(variable.name != _SOCKET_VARIABLE for variable in env or ()):
             yield _append(f"{container.pointer}/env", env, {"name": _SOCKET_VARIABLE, "value": "1"})
 
-    if not containers or any(volume.name == _SOCKET_VOLUME for volume in spec.volumes or ()):
+    if not is_mounted or any(volume.name == _SOCKET_VOLUME for volume in spec.volumes or ()):
         return
     is_sidecar = aesmd and any(other is not aesmd and other.runs_with(aesmd) for other in containers)
     if is_sidecar:

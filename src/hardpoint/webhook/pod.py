@@ -20,6 +20,7 @@ class Named(_PodPart):
 
 
 class VolumeMount(_PodPart):
+    name: str | None = None
     mount_path: str | None = None
 
 

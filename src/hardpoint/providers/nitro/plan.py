@@ -157,7 +157,7 @@ def _rooms(host: Host, pool: frozenset[int], required_node: str) -> list[_Room]:
 def _choose_page_size(rooms: Sequence[_Room], memory: int, asked: int | None) -> tuple[int, list[str]]:
     """The size to use, and what stands in the way of the one that was asked for or preferred."""
     sizes = sorted({room.pages.size for room in rooms})
-    wanted = asked or (LARGE_PAGE if LARGE_PAGE in sizes and _suits_large_pages(rooms, memory) else sizes[0])
+    wanted = asked or _default_page_size(rooms, memory, sizes)
     size = min(sizes, key=lambda other: abs(other - wanted))
     obstacles = []
     if size != wanted:
@@ -166,6 +166,16 @@ def _choose_page_size(rooms: Sequence[_Room], memory: int, asked: int | None) ->
         obstacles.append(f"no page of {format_binary(size)} is free")
         size = sizes[0]
     return size, obstacles
+
+
+def _default_page_size(rooms: Sequence[_Room], memory: int, sizes: Sequence[int]) -> int:
+    """Pages that are reserved already come first, then pages that there is room for."""
+    in_order = [sizes[0]]
+    if LARGE_PAGE in sizes and _suits_large_pages(rooms, memory):
+        in_order.insert(0, LARGE_PAGE)
+    reserved = {room.pages.size for room in rooms if room.pages.total_bytes >= memory}
+    possible = {room.pages.size for room in rooms if room.memory >= memory}
+    return min(in_order, key=lambda size: (size not in reserved, size not in possible))
 
 
 def _suits_large_pages(rooms: Sequence[_Room], memory: int) -> bool:

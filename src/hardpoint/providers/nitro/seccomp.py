@@ -64,6 +64,7 @@ _ALWAYS_ALLOWED = {
     "the system": "uname sysinfo getrandom",
 }
 _AF_ALG = 38  # The newest runtimes refuse the kernel's cryptography sockets too.
+_AF_MAX = 46
 _NEW_NAMESPACE_FLAGS = 0x7E020000  # These are CLONE_NEWNS, CGROUP, UTS, IPC, USER, PID and NET.
 # These are PER_LINUX, PER_LINUX32, each of them with UNAME26, and the value that only asks.
 _PERSONALITIES = (0x0, 0x8, 0x20000, 0x20008, 0xFFFFFFFF)
@@ -74,7 +75,9 @@ def profile() -> str:
     names = sorted(name for group in _ALWAYS_ALLOWED.values() for name in group.split())
     rules = [
         {"names": names, "action": "SCMP_ACT_ALLOW"},
-        _allow_if("socket", "SCMP_CMP_NE", _AF_ALG),
+        # A filter compares 64 bits and the kernel reads 32, so "not equal" would let AF_ALG through.
+        _allow_if("socket", "SCMP_CMP_LT", _AF_ALG),
+        *(_allow_if("socket", "SCMP_CMP_EQ", family) for family in range(_AF_ALG + 1, _AF_MAX)),
         _allow_if("clone", "SCMP_CMP_MASKED_EQ", _NEW_NAMESPACE_FLAGS),  # None of them may be set.
         *(_allow_if("personality", "SCMP_CMP_EQ", value) for value in _PERSONALITIES),
         # A filter cannot see the flags of clone3. On this error, C libraries fall back to clone.

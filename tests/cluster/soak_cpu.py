@@ -37,7 +37,7 @@ def limited_to_10m(pid):
 
 @pytest.mark.timeout(1800)
 def test_a_scan_that_waits_for_cpu_refuses_no_pod(lab):
-    lab.run("sh", "-ec", f"for number in $(seq {FILES}); do mknod /dev/widget$number c 1 5; done")
+    lab.run("sh", "-ec", f"for number in $(seq {FILES}); do mknod /dev/widget$number c 60 $number; done")
     config = lab.directory / "config.yaml"
     config.write_text("devices: [{name: widget, groups: [{paths: [{path: /dev/widget*}]}]}]")
     agent = lab.start_agent("--config", config)
@@ -49,7 +49,7 @@ def test_a_scan_that_waits_for_cpu_refuses_no_pod(lab):
     with limited_to_10m(agent.pid) as group:
         for number in range(PODS):
             # Each plug makes the agent read all the files again, while the pod is admitted.
-            lab.run("mknod", f"/dev/widget-new-{number}", "c", 1, 5)
+            lab.run("mknod", f"/dev/widget-new-{number}", "c", 61, number)
             lab.apply(pod(f"pod-{number}", {WIDGET: 1}))
             lab.wait(lambda: "Pending" not in phases(), timeout=300)
         lab.wait(lambda: lab.node()["status"]["allocatable"][WIDGET] == str(FILES + PODS), timeout=600)

@@ -50,6 +50,13 @@ def in_file(rig, path, text):
     rig.host.remove(path)
 
 
+@contextlib.contextmanager
+def tunnel(rig, ends):
+    rig.node.ip(f"link add vx up type vxlan id 1 dstport 4789 {ends}")
+    yield
+    rig.node.ip("link delete vx")
+
+
 async def test_a_port_is_withheld_while_a_connection_or_storage_of_the_node_goes_through_it(rig):
     await rig.configure(
         "link set ens1f0 up",
@@ -73,6 +80,8 @@ async def test_a_port_is_withheld_while_a_connection_or_storage_of_the_node_goes
         ("with fe80::2", connection(rig, "fe80::2%ens1f0")),
         ("with 192.0.2.254", connection(rig, "::ffff:192.0.2.254")),
         ("with 10.9.0.1", connection(rig, "10.9.0.1", source="172.31.0.1")),
+        ("tunnel vx", tunnel(rig, "local 2001:db8:a::1")),
+        ("tunnel vx", tunnel(rig, "remote 10.9.0.1")),
         ("nfs4 mount from 10.9.0.7", mount("nfs4 filer:/x rw,clientaddr=10.1.1.1,addr=10.9.0.7")),
         ("cifs mount from 2001:db8:a::7", mount("cifs //filer/x rw,addr=2001:0db8:000a:0:0:0:0:0007,soft")),
         ("ceph mount from 10.9.0.8", mount("ceph 172.30.0.1:6789,10.9.0.8:6789:/ rw,name=admin")),
@@ -91,6 +100,16 @@ async def test_a_port_is_withheld_while_a_connection_or_storage_of_the_node_goes
     pod = rig.schedule("trader", "")
     await rig.start_container()
     assert describe(pod, FIRST)
+
+
+async def test_a_link_that_a_pod_built_on_its_port_goes_with_the_return(rig):
+    await rig.start()
+    pod = rig.schedule("first")
+    await rig.start_container()
+    pod.ip("link add spy link ens1f0 up type macvlan mode passthru")
+    rig.delete("first")
+    await rig.returned()
+    assert "spy" not in shell(pod, "ip -brief link")
 
 
 async def test_a_program_that_cannot_be_removed_keeps_the_port_from_the_next_pod(rig):

@@ -379,6 +379,12 @@ def test_a_virtual_function_of_a_card_with_two_ports_follows_its_own(host):
     assert list(problems(host, config)) == VF
 
 
+def test_no_child_link_is_offered_on_a_function_whose_card_a_pod_has(untouched):
+    held = Held(frozenset({("example.com/card", INTEL)}), known=True)
+    scan = look(untouched, entry("pfNames: [ens2f0]", "mode: macvlan"), held)
+    assert (list(scan.withdrawn), list(scan.resources)) == (VF, [])
+
+
 def test_virtual_functions_are_withheld_while_a_pod_has_their_card(untouched):
     held = Held(frozenset({("example.com/card", INTEL)}), known=True)
     scan = look(untouched, entry("pfNames: [ens2f0, ens3f0]"), held)

@@ -138,6 +138,12 @@ def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str])
         elif route.is_exotic:
             reason = f"has a route to {route.destination} with nhid, encap or from"
             yield route.links[0], f"{reason}, which a return could not restore"
+    if routes or owners:
+        for tunnel in routing.tunnels():
+            reason = f"carries the node's tunnel {tunnel.name}"
+            yield owners.get(tunnel.local, 0), reason
+            if tunnel.remote:
+                yield routing.link_towards(tunnel.remote, tunnel.local), reason
     if routes:
         for server, storage in _storage_servers(host):
             yield (

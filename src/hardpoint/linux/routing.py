@@ -1,4 +1,7 @@
-"""The addresses, routes and TCP connections of this thread's network namespace. Links go by their index."""
+"""The addresses, routes, tunnels and TCP connections of this thread's network namespace.
+
+Links go by their index.
+"""
 
 import contextlib
 import socket
@@ -8,7 +11,7 @@ from typing import NamedTuple
 
 from hardpoint.linux import netlink
 
-_GET_ADDRESS, _GET_ROUTE, _GET_SOCKETS = 22, 26, 20
+_GET_LINK, _GET_ADDRESS, _GET_ROUTE, _GET_SOCKETS = 18, 22, 26, 20
 _FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 _ADDRESS = struct.Struct("BBBBI")  # ifaddrmsg
@@ -19,6 +22,18 @@ _NEXT_HOP = struct.Struct("HBBI")  # rtnexthop
 _RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_MULTIPATH, _RTA_ENCAP_TYPE, _RTA_NH_ID = 1, 2, 4, 9, 21, 30
 UNICAST, MULTICAST = 1, 5
 _BY_THE_KERNEL = 2
+
+_LINK = struct.Struct("BxHiII")  # ifinfomsg
+_IFF_UP = 1
+_IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_LINK_NETNSID = 3, 18, 37
+_INFO_KIND, _INFO_DATA = 1, 2
+# By kind of tunnel: the attributes that may have its local address, and those for its remote one.
+_TUNNEL_ENDS = {
+    "vxlan": ((4, 17), (2, 16)),
+    "geneve": ((), (2, 7)),
+    **dict.fromkeys(("gre", "gretap", "ip6gre", "ip6gretap"), ((6,), (7,))),
+    **dict.fromkeys(("ipip", "sit", "ip6tnl"), ((2,), (3,))),
+}
 
 _ESTABLISHED = 1 << 1
 _FILTER = 1  # INET_DIAG_REQ_BYTECODE
@@ -51,6 +66,12 @@ class Connection(NamedTuple):
     bound_link: int  # 0 if it is bound to none
 
 
+class Tunnel(NamedTuple):
+    name: str
+    local: bytes  # Either address is empty if the tunnel has no fixed one.
+    remote: bytes
+
+
 def as_text(address: bytes) -> str:
     return socket.inet_ntop(_family_of(address), address)
 
@@ -81,6 +102,26 @@ def routes() -> Iterator[KernelRoute]:
             continue
         is_exotic = bool(source_length) or _RTA_ENCAP_TYPE in found or _RTA_NH_ID in found
         yield KernelRoute(Prefix(destination, length), _links_of(found), is_exotic)
+
+
+def tunnels() -> Iterator[Tunnel]:
+    """Those that are up, and that send from this namespace."""
+    for body in netlink.dump(_GET_LINK, bytes(_LINK.size)):
+        _, _, _, flags, _ = _LINK.unpack_from(body)
+        if not flags & _IFF_UP:
+            continue
+        link = netlink.attributes(body, _LINK.size)
+        info = netlink.attributes(link.get(_IFLA_LINKINFO, b""))
+        kind = info.get(_INFO_KIND, b"").rstrip(b"\0").decode()
+        if kind in _TUNNEL_ENDS and _IFLA_LINK_NETNSID not in link:
+            settings = netlink.attributes(info.get(_INFO_DATA, b""))
+            local, remote = (_fixed_address(settings, kinds) for kinds in _TUNNEL_ENDS[kind])
+            yield Tunnel(link[_IFLA_IFNAME].rstrip(b"\0").decode(errors="replace"), local, remote)
+
+
+def _fixed_address(settings: dict[int, bytes], kinds: Sequence[int]) -> bytes:
+    """An address of zeros means any."""
+    return next((settings[kind] for kind in kinds if any(settings.get(kind, b""))), b"")
 
 
 def link_towards(destination: bytes, source: bytes = b"") -> int:

@@ -103,12 +103,14 @@ def offer(host: Host, held: Held, candidates: Sequence[Candidate], moved: bool) 
     offered = Offered({}, [])
     for candidate in candidates:
         function = candidate.function
-        refusal = candidate.refusal or uses.get(function.address) or _under_held_card(function, holders, held)
+        refusal = candidate.refusal or uses.get(function.address) or under_held_card(function, holders, held)
         if refusal:
             offered.left_out.append(candidate._replace(refusal=refusal))
             continue
         holder = holders.get(function.address)
-        problem = parent_links.problem(function) or _problem(candidate, held, holder, moved)
+        is_bonded = _is_bonded(held.attachments.get(function.address))
+        link_problem = "" if is_bonded else parent_links.problem(function)  # A bond is judged in its pod.
+        problem = link_problem or _problem(candidate, held, holder, moved)
         clock = clock_of(host, function) if moved else ()
         offered.devices.setdefault(candidate.resource, []).append(_device(candidate, problem, clock))
     return offered
@@ -157,12 +159,17 @@ def bond_attributes(function: PciFunction, network: Network | None) -> dict[str,
     return {"bondCard": port.rpartition(".")[0], "bondPort": port}
 
 
+def _is_bonded(attachment: Attachment | None) -> bool:
+    saved = attachment.saved if attachment else None
+    return isinstance(saved, dict) and bool((saved.get("pod") or {}).get("bond"))
+
+
 def bond_warnings(held: Held, resource: str) -> list[str]:
     """A bond that has lost a member still works, so that is no fault of the device."""
     members = [
         attachment
         for attachment in held.attachments.values()
-        if attachment.resource == resource and (attachment.saved.get("pod") or {}).get("bond")
+        if attachment.resource == resource and _is_bonded(attachment)
     ]
     if not members:
         return []
@@ -195,7 +202,7 @@ def _is_port_on_node(candidate: Candidate, held: Held) -> bool:
     return is_port and not candidate.refusal and function.address not in held.attachments
 
 
-def _under_held_card(function: PciFunction, holders: Mapping[str, str], held: Held) -> str:
+def under_held_card(function: PciFunction, holders: Mapping[str, str], held: Held) -> str:
     """An accelerator's parent is meant to be held, by the pod that sets it up."""
     card = function.physfn
     if function.is_network and (card in holders or card in held.attachments):

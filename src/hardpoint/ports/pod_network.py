@@ -78,11 +78,11 @@ def add_given(pod: Socket, link: Link, wanted: InPod) -> None:
 
 
 def take_down(pod: Socket, port: Link, given: InPod | None) -> None:
-    """Removes what would stay behind the port. A VLAN link would even go on carrying its traffic."""
-    made = _vlans(pod, port)
+    """Removes what would stay behind. A link that is built on the port would go on getting its traffic."""
+    made = _built_on(pod, port)
     bond = bonds.left_empty_by(pod, port, given.bond) if given and given.bond else None
     if bond:
-        made += [*_vlans(pod, bond), bond]
+        made += [*_built_on(pod, bond), bond]
     tables = {_TABLES + link.ifindex for link in (port, *made)}
     for family in (socket.AF_INET, socket.AF_INET6):
         with attempting("remove a routing rule", fine=errno.EOPNOTSUPP):
@@ -121,6 +121,12 @@ def _tagged(pod: Socket, port: Link, vlan: int, name: str) -> Link:
         with attempting(f"add the VLAN link {name}"):
             pod.link("add", ifname=name, kind="vlan", link=port.ifindex, vlan_id=vlan)
     return next(link for link in _vlans(pod, port) if link.vlan == vlan)
+
+
+def _built_on(pod: Socket, port: Link) -> list[Link]:
+    """The pod may have made some itself. A veth link names its peer as its parent."""
+    virtual = (link for link in links.all_links(pod) if link.kind and link.kind != "veth")
+    return [link for link in virtual if link.parent == port.ifindex]
 
 
 def _vlans(pod: Socket, port: Link) -> list[Link]:

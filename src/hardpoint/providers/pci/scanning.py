@@ -34,6 +34,7 @@ from hardpoint.ports.offers import (
     holders_of,
     left_behind,
     offer,
+    under_held_card,
 )
 from hardpoint.ports.parents import offer_children
 from hardpoint.ports.provider import PortProvider
@@ -86,7 +87,7 @@ class EntryScan:
             # It is loaded now, so that the first pod's start does not wait for it.
             import_module("hardpoint.ports.lending")
 
-        refusals = self._served_by_others(list(chosen))
+        refusals = self._refusals(chosen)
         if self._entry.mode in CHILD_KINDS:
             return self._offer_children(chosen, refusals)
         # A pod that asks for one of a pool must not be given the card, which resets the others.
@@ -99,6 +100,14 @@ class EntryScan:
         has_network = any(function.is_network for function in chosen)
         return self._result(offered.get(name, []), left_out, has_network)
 
+    def _refusals(self, chosen: Mapping[PciFunction, Selector]) -> dict[str, str]:
+        """By address: the refusals that hold in every mode."""
+        refusals = {}
+        for function in chosen:
+            if why := under_held_card(function, self._holders, self._held):
+                refusals[function.address] = why
+        return refusals | self._served_by_others(list(chosen))
+
     def _offer_children(self, chosen: Mapping[PciFunction, Selector], refusals: Mapping[str, str]) -> Scan:
         entry = self._entry
         parents = []
@@ -110,13 +119,13 @@ class EntryScan:
 
     def _share(self, chosen: Mapping[PciFunction, Selector]) -> Scan:
         """Slots on each function's RDMA files. Nothing moves, so the node may go on using the function."""
-        served = self._served_by_others(list(chosen))
+        refusals = self._refusals(chosen)
         parent_links = ParentLinks()
         devices: list[Device] = []
         left_out = []
         for function, selector in chosen.items():
-            if function.address in served:
-                left_out.append(Candidate(function, self._name, Device(""), None, served[function.address]))
+            if function.address in refusals:
+                left_out.append(Candidate(function, self._name, Device(""), None, refusals[function.address]))
                 continue
             base = self._base_device(function, selector)
             no_carrier = function.ports and all(port.no_carrier for port in function.ports)

@@ -95,7 +95,8 @@ async def test_a_stick_is_repaired_under_its_cordon_with_no_alarm(host, kubelet,
         "uncordon", "/dev/ttyUSB0"
     )
     assert [laptop.count(TTY, each) for each in ("healthy", "cordoned", "unhealthy")] == [2, 0, 0]
-    assert not laptop.api.objects(EVENTS) and not laptop.cordons
+    assert [event["message"] for event in laptop.api.objects(EVENTS).values()] == []
+    assert not laptop.cordons
     await eventually(lambda: not (laptop.agent.state_dir / "cordons.json").exists())
 
 

@@ -187,7 +187,7 @@ def test_webhook_dra_and_policy_can_each_be_left_out():
         "ValidatingAdmissionPolicyBinding",
     }
     without = render("{dra: {enabled: false}, webhook: {enabled: false}}")
-    del without["ClusterRole/hardpoint-view"]
+    del without["ClusterRole/hardpoint-view"], without["ClusterRole/hardpoint-cordon"]
     assert not re.search("resource.k8s.io|webhook", str(without))
 
 

@@ -55,6 +55,8 @@ soak-cluster: $(VENV)/dev.installed
 	tests/cluster/lab-cluster install
 	$(BIN)/pytest tests/cluster/test_faults.py tests/cluster/test_port_moves.py tests/cluster/test_port_network.py tests/cluster/test_dra_ports.py --soak --timeout 3600 $(ARGS)
 	$(BIN)/pytest tests/cluster/soak_cpu.py tests/cluster/soak_churn.py
+	tests/kernel/lab-vm install
+	$(BIN)/pytest tests/kernel/nitro --soak --timeout 3600
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

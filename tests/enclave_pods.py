@@ -27,7 +27,7 @@ MISTAKES = {
     "no-slot": Mistake({CPUS: 2, PAGES: "64Mi"}, "but no slot", "open: errno 2"),
 }
 # This fails only while other pods have the whole pool.
-NO_CPUS = Mistake({SLOT: 1, PAGES: "64Mi"}, "but no enclave CPUs", "NE_ADD_VCPU: errno 272")
+NO_CPUS = Mistake({SLOT: 1, PAGES: "64Mi"}, "but no enclave CPUs", "NE_CREATE_VM: errno 272")
 
 
 def recipe_pod(name, limits=None, **container):

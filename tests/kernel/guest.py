@@ -81,24 +81,29 @@ class Guest:
         return await asyncio.to_thread(get)
 
 
-async def serve():
+async def answer_calls(guest):
     port = os.open("/dev/ttyS2", os.O_RDWR | os.O_NOCTTY)
     tty.setraw(port)
     with open(port, "rb") as calls, open(port, "wb", closefd=False) as replies:
-        async with Kubelet("/var/lib/kubelet") as kubelet:
-            await (runtime := FakeRuntime(kubelet.root / "cri.sock")).listener.bind()
-            guest, reply = Guest(kubelet, runtime), {"number": 0, "result": None}
-            while True:
-                replies.write(msgspec.json.encode(reply) + b"\n")
-                replies.flush()
-                number, name, *args = json.loads(await asyncio.to_thread(calls.readline))
-                reply = {"number": number}
-                try:
-                    reply["result"] = await getattr(guest, name)(*args)
-                except AdmissionError as error:
-                    reply["refused"] = str(error)
-                except Exception:
-                    reply["error"] = traceback.format_exc()
+        reply = {"number": 0, "result": None}
+        while True:
+            replies.write(msgspec.json.encode(reply) + b"\n")
+            replies.flush()
+            number, name, *args = json.loads(await asyncio.to_thread(calls.readline))
+            reply = {"number": number}
+            try:
+                reply["result"] = await getattr(guest, name)(*args)
+            except AdmissionError as error:
+                reply["refused"] = str(error)
+            except Exception:
+                reply["error"] = traceback.format_exc()
+
+
+async def serve():
+    async with Kubelet("/var/lib/kubelet") as kubelet:
+        runtime = FakeRuntime(kubelet.root / "cri.sock")
+        await runtime.listener.bind()
+        await answer_calls(Guest(kubelet, runtime))
 
 
 if __name__ == "__main__":

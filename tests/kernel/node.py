@@ -24,6 +24,8 @@ FLAGS += ("--cri-socket", "/var/lib/kubelet/cri.sock", "--cni-bin-dir", "/usr/li
 
 
 class Node:
+    guest_script = Path(__file__).with_name("guest.py")
+
     def __init__(self, vm):
         self.vm = vm
         self._config, self._log = vm.share / "config.yaml", vm.share / "agent.log"
@@ -55,7 +57,7 @@ class Node:
               mkdir -p $own; mount -t tmpfs tmpfs $own
             done
             (PYTHONPATH=$3 LD_LIBRARY_PATH=$4 "$1" -P "$2" || touch "$5.ended") >"$5" 2>&1 &""",
-            *(sys.executable, Path(__file__).with_name("guest.py"), f"{packages}:{REPO}"),
+            *(sys.executable, self.guest_script, f"{packages}:{REPO}"),
             *(os.environ.get("LD_LIBRARY_PATH", ""), output),
         )
         vm.wait(lambda: select.select([self._socket], [], [], 0)[0] or Path(f"{output}.ended").exists())

@@ -15,7 +15,7 @@ from tests.usb import plug_usb
 UP, DOWN = "enp1s0", "enp129s0"
 # Only the vendors' own drivers, and SGX processors, make these.
 VENDORS_OWN = re.compile(
-    r"/dev/(nitro_enclaves|sgx_|onload|sfc_char)|/proc/(driver/|1234)|/sys/devices/system/node/node0/x86"
+    r"/dev/(sgx_|onload|sfc_char)|/proc/(driver/|1234)|/sys/devices/system/node/node0/x86"
     r"|/sys/module/\w+/(parameters|version)"
 )
 _CPUS = r"(\d+(-\d+)?(,\d+(-\d+)?)*)?"
@@ -42,6 +42,7 @@ FORMATS = {
         "address": r"[0-9a-f]{2}(:[0-9a-f]{2}){5}",
         "serial product_name": r"\S.*",
         "online offline thread_siblings_list": _CPUS,
+        "ne_cpus": r"\d+([-,]\d+)*\n?",  # as it was written, with its newline
         "meminfo": r"Node 0 MemTotal: +\d+ kB\nNode 0 MemFree: +\d+ kB(\nNode 0 \S+: +\d+( kB)?)+",
         "route": rf"{_HEADING}(\n{_ROUTE})+",
         "ipv6_route": rf"{_IPV6_ROUTE}(\n{_IPV6_ROUTE})*",
@@ -52,7 +53,7 @@ FORMATS = {
 SAME_CONTENT = {"flags", "operstate", "carrier", "type"}  # where the two are in the same state
 
 
-def differences(vm, host, names, same_content=SAME_CONTENT):
+def differences(vm, host, names, same_content=SAME_CONTENT, skipped=VENDORS_OWN):
     """`names` maps patterns in simulated paths to what the guest has in their place, in order."""
 
     def translate(path):
@@ -67,7 +68,7 @@ def differences(vm, host, names, same_content=SAME_CONTENT):
         for at, directories, files in os.walk(root + top)
         for name in directories + files
     )
-    paths = sorted(path for path in found if not VENDORS_OWN.match(path))
+    paths = sorted(path for path in found if not (skipped and skipped.match(path)))
     assert paths
     (vm.share / "paths.json").write_text(json.dumps([translate(path) for path in paths]))
     reals = json.loads(vm.run(sys.executable, "-IS", entries.__file__, vm.share / "paths.json").stdout)
@@ -148,14 +149,6 @@ def test_network_cards(vm, host, cards, interface):
     names |= {r"ens1f\d": interface, r"(?<=/module/)\w+|(?<=/drivers/)sfc": "igb"}
     # /dev/null stands for Onload's own character devices.
     names |= {r"(class|virtual)/(onload\w*|sfc_char)": r"\1/mem", r"(?<=/mem/)\w+": "null"}
-    assert differences(vm, host, names) == {}
-
-
-def test_a_card_on_the_root_bus_and_cpus(vm, host):
-    simulate(host, "nitro")
-    controller = os.path.basename(vm.shell("realpath /sys/bus/usb/devices/usb1/.."))
-    names = {"0000:00:02.0": controller, "drivers/nitro_enclaves": "drivers/xhci_hcd"}
-    names |= {"module/nitro_enclaves": "module/igb", r"cpu\d": "cpu0", "1048576kB": "2048kB"}
     assert differences(vm, host, names) == {}
 
 

@@ -253,7 +253,11 @@ class Oracle:
             self.check_reports()
 
     def check_containers(self):
-        reached = {pod: self._reached(pod) for pod, _ in self._holders()}
+        """Only the kubelet can tell a new agent that a claim's pod has been deleted."""
+        pods = [pod for pod, _ in self._holders()]
+        if not self.node.kubelet_runs:
+            pods = [pod for pod in pods if not (pod.deleted and pod.through(DRA))]
+        reached = {pod: self._reached(pod) for pod in pods}
         for pod, plugs in reached.items():
             for own, plug in self._files_now(pod):
                 assert plug in own.possibly(self._bus), f"{pod.name} reaches other hardware"

@@ -98,7 +98,7 @@ def wrong_hardware(state: State) -> Iterator[WrongHardware]:
 def _containers_of_deleted_pods(state: State, allocation: Allocation) -> set[ContainerKey]:
     """A pod can be force-deleted before the kubelet has said which containers have its claim. Any may."""
     record = (state.claims or {}).get(allocation.claim_uid)
-    if record is None or not state.holders_known:
+    if record is None or not state.pods_first_seen:  # It is empty until the kubelet has listed its pods.
         return set()
     deleted = {
         uid for name, uid in record.pods.items() if (record.namespace, name) not in state.pods_first_seen

@@ -115,7 +115,7 @@ async def test_a_force_deleted_pod_keeps_its_stick_while_proc_cannot_be_read(hos
     await eventually(lambda: metric(agent.port, "hardpoint_device_held", pod="x"))
     host.directory("/proc/7/cgroup")  # Each read of it fails.
     ids = kubelet.pods.pop("x")[OLD]
-    with pytest.raises(AdmissionError, match="held by"):
+    with pytest.raises(AdmissionError, match="has not stopped"):
         await kubelet.allocate(OLD, ids)
 
     end_container(host, "x")

@@ -150,8 +150,10 @@ class Cordons(Struct, frozen=True):
         for (resource, id), pieces in self.covered.get(hardware, {}).items():
             offer = offers.get(resource)
             if offer and id in offer.devices:
-                # As a stick is pulled, a scan can find its file and no longer the stick behind it.
-                if not offer.present(id) or offer.devices[id].hardware == pieces:
+                # As a stick is pulled, a scan can find some of its pieces and no longer the stick itself.
+                found = offer.devices[id].hardware
+                is_what_is_left = bool(found and pieces and set(found) <= set(pieces))
+                if not offer.present(id) or found == pieces or is_what_is_left:
                     yield (resource, id), pieces
             elif held is None or (resource, id) in held:
                 yield (resource, id), pieces

@@ -139,3 +139,29 @@ async def test_a_path_keeps_its_meaning_when_one_of_a_functions_files_goes(host,
     host.remove(f"{pci_host.home(host, '0000:d8:01.0')}/infiniband_verbs/uverbs1")
     await eventually(lambda: leads_to(host, links["/dev/infiniband/uverbs1"]) != "/dev/infiniband/uverbs1")
     assert all(leads_to(host, node) in (path, None) for path, node in links.items())
+
+
+async def test_a_held_group_follows_its_number(host, kubelet, start_agent, tmp_path):
+    simulate(host.root, "pci")
+    config = "pci: [{name: dpdk, selectors: [{pfNames: ['ens2f0#4']}]}]"
+    specs = tmp_path / "specs"
+    await start_agent("--rescan-interval", "0.1", "--cdi-dir", specs, config=config)
+    await kubelet.until_allocatable(DPDK, 1)
+    grant = await kubelet.admit("dpdk", DPDK)
+    assert grant.nodes[0].target == "/dev/vfio/10"
+
+    def added_by_cdi():
+        devices = [
+            device for spec in specs.glob("*.json") for device in json.loads(spec.read_text())["devices"]
+        ]
+        return {
+            node["path"] for device in devices for node in device["containerEdits"].get("deviceNodes", ())
+        }
+
+    home = pci_host.home(host, VF[4])
+    host.remove("/dev/vfio/10")
+    host.remove("/sys/kernel/iommu_groups/10")
+    host.link(f"/sys/kernel/iommu_groups/40/devices/{VF[4]}", home)
+    host.link(f"{home}/iommu_group", "/sys/kernel/iommu_groups/40")
+    host.plug("/dev/vfio/40")
+    await eventually(lambda: added_by_cdi() == {"/dev/vfio/40"})

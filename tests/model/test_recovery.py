@@ -156,3 +156,16 @@ def test_a_holder_is_mended_after_its_entry_has_changed_api(machine, api):
     machine.do("edit_entry", "one", Entry("nodes", 1, "device-plugin" if api == "dra" else "dra", "restart"))
     machine.do("replug", 0, OTHER_NUMBERS)
     assert (restarts(machine), faults(machine)) == (1, []) and has_its_tty(machine, pod)
+
+
+def test_a_holder_that_was_adopted_by_its_link_keeps_its_stick_through_a_reboot(machine):
+    machine.do("edit_entry", "one", Entry("glob"))
+    machine.do("plug_or_unplug", "a", OTHER_NUMBERS)
+    machine.do("start_pod")
+    machine.do("replug", 0, SAME_NUMBERS)
+    machine.do("restart_container")
+    machine.do("lose_stored_holders")
+    machine.do("plug_or_unplug", "b", OTHER_NUMBERS)
+    machine.do("reboot", True)
+    (pod,) = machine.node.pods.values()
+    assert has_its_tty(machine, pod)

@@ -115,7 +115,9 @@ def worth_storing(snapshot: Snapshot) -> Restored:
 def _after_reboot(allocations: Sequence[Allocation]) -> Iterator[Allocation]:
     """A pod that outlasts a reboot keeps its hardware. Times and device numbers mean nothing any more."""
     for allocation in allocations:
-        if allocation.phase is Phase.RUNNING and allocation.bound:
+        # One that was adopted by its links knows its hardware too, though no scan has had its ID since.
+        is_followed = allocation.api == "device-plugin" and allocation.has_files_that_move
+        if allocation.phase is Phase.RUNNING and (allocation.bound or is_followed):
             promises = tuple(replace(promise, away=True, earlier=()) for promise in allocation.promises)
             hardware = tuple(piece for piece in allocation.hardware if piece.kind in ("pci", "usb"))
             times = {"since": 0, "granted_at": 0, "changed_at": 0, "admitted_at": 0}

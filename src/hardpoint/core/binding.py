@@ -180,7 +180,7 @@ def _adopted(state: State, allocation: Allocation, device: Device, now: float) -
         was_edited = not all(sources.get(path, path) in named for path in paths)
         witnessed = {promise.path for promise in allocation.promises if promise.witnessed}
         has_moved = not witnessed <= {file.path for file in device.files.values()}
-        if was_edited or has_moved:
+        if was_edited or has_moved or not stands_for(allocation, device):
             # The ID no longer says what was granted, so the recorded paths are all there is to go by.
             return replace(allocation, ours=True, bound=True, hardware=_beside_files(device))
     if grant is None:

@@ -19,8 +19,9 @@ fuse = Path(sys.argv[1])
 
 def burning(function, is_change=lambda *_: True):
     def call(self, *args, **keywords):
+        was_lit = fuse.exists()  # A test may see this change, and light the next fuse, before it returns.
         result = function(self, *args, **keywords)
-        if is_change(*args) and fuse.exists():
+        if is_change(*args) and was_lit and fuse.exists():
             left = fuse.read_text()
             if left in ("1", function.__name__):
                 fuse.unlink()

@@ -98,12 +98,11 @@ def wrong_hardware(state: State) -> Iterator[WrongHardware]:
 def _containers_of_deleted_pods(state: State, allocation: Allocation) -> set[ContainerKey]:
     """A pod can be force-deleted before the kubelet has said which containers have its claim. Any may."""
     record = (state.claims or {}).get(allocation.claim_uid)
-    if record is None or not state.pods_first_seen:  # It is empty until the kubelet has listed its pods.
-        return set()
-    deleted = {
-        uid for name, uid in record.pods.items() if (record.namespace, name) not in state.pods_first_seen
-    }
-    return {key for key in state.containers.started or () if key[0] in deleted & allocation.pod_uids}
+    deleted = set() if allocation.is_active else allocation.pod_uids
+    if record and state.pods_first_seen:  # That is empty until the kubelet has listed its pods.
+        unlisted = (name for name in record.pods if (record.namespace, name) not in state.pods_first_seen)
+        deleted |= {record.pods[name] for name in unlisted} & allocation.pod_uids
+    return {key for key in state.containers.started or () if key[0] in deleted}
 
 
 def _through_promise(

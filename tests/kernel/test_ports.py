@@ -233,6 +233,19 @@ def test_ipvlan_children_of_a_bond_that_is_the_uplink(vm, ports, far):
     assert vm.shell("find /run/leases -name '192.*'; ip -n one link show type ipvlan") == ""
 
 
+def test_a_macvlan_child_carries_a_vlan(vm, ports, far):
+    vm.shell(
+        """ip link set $1 up; ip -n far address flush dev $2
+        ip -n far link add link $2 name far.7 up type vlan id 7; ip -n far address add $3/25 dev far.7""",
+        *(PF, SPARE, FAR_ADDRESS),
+    )
+    tagged, child = entry(mode="macvlan", count=1, network={"vlan": 7, "ipam": IPAM}), f"{ADDRESSES[PF]}-0"
+    assert ports.result("lend", tagged, "one", child)["NETDEVICE_A_B"] == f"{PF}.7"
+    reaches(vm, "one", FAR_ADDRESS)
+    ports.result("release", child)
+    assert vm.shell("ip -n far link delete far.7; ip -n one -oneline link | wc -l") == "1"
+
+
 def test_a_tuned_bond_fails_over_and_loses_no_connection(vm, ports, far):
     def settings():
         script = "for card; do cat /sys/class/net/$card/address; ethtool -g $card; ethtool -k $card; done"

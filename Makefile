@@ -57,6 +57,7 @@ soak-cluster: $(VENV)/dev.installed
 	$(BIN)/pytest tests/cluster/soak_cpu.py tests/cluster/soak_churn.py
 	tests/kernel/lab-vm install
 	$(BIN)/pytest tests/kernel/nitro --soak --timeout 3600
+	$(BIN)/pytest tests/kernel/nitro/soak_kubelet.py --timeout 3600
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -19,14 +19,14 @@ def serial_at(vm, path):
     return vm.shell(script, path)
 
 
-def admit_sticks(node):
+def admit_sticks(node, resource=STICK):
     """A pod for each stick. Gives the ID and the granted host path, by the stick's serial."""
-    node.wait_allocatable(STICK, 2)
+    node.wait_allocatable(resource, 2)
     given = {}
     for pod in ("one", "two"):
-        (device,) = node.admit(pod, STICK).nodes
+        (device,) = node.admit(pod, resource).nodes
         assert device.container_path == "/dev/stick"
-        given[serial_at(node.vm, device.host_path)] = node.pods[pod][STICK][0], device.host_path
+        given[serial_at(node.vm, device.host_path)] = node.pods[pod][resource][0], device.host_path
     assert given.keys() == {"LAB-A", "LAB-B"}
     return given
 

@@ -83,11 +83,9 @@ def exists(vm, path):
 
 @pytest.mark.parametrize("agent", ["running", "killed"])
 def test_after_a_hub_reset_each_grant_leads_to_its_own_stick_or_to_nothing(vm, node, agent):
-    node.wait_allocatable(STICK, 2)
-    by_usb = healthy(node)
-    node.configure("devices: [{name: stick, path: /dev/ttyUSB*, mountPath: /dev/stick}]")
-    vm.wait(lambda: len(healthy(node) - by_usb) == 2)
-    paths = {serial: path for serial, (_, path) in admit_sticks(node).items()}
+    resource = f"devic.es/{agent}"
+    node.configure(f"devices: [{{name: {agent}, path: /dev/ttyUSB*, mountPath: /dev/stick}}]")
+    paths = {serial: path for serial, (_, path) in admit_sticks(node, resource).items()}
     if agent == "killed":
         node.kill_agent()
 
@@ -99,4 +97,4 @@ def test_after_a_hub_reset_each_grant_leads_to_its_own_stick_or_to_nothing(vm, n
     vm.wait(lambda: all(exists(vm, path) for path in paths.values()))
     assert [serial_at(vm, path) for path in paths.values()] == list(paths)
     with pytest.raises(AdmissionError):
-        node.admit("three", STICK)
+        node.admit("three", resource)

@@ -62,6 +62,8 @@ VALID = {
 def smallest(struct):
     keys = {field.encode_name for field in field_keys(struct).values() if field.required}
     needed = {key: VALID[key] for key in keys - {"domain"}}
+    if "interface" in field_keys(struct) and "nodes" in field_keys(struct):
+        needed["nodes"] = [{"kind": "tty"}]  # A bus node has no interface.
     return needed | (
         {"mode": "exclusive"} if "network" in field_keys(struct) and "mode" in field_keys(struct) else {}
     )

@@ -127,7 +127,7 @@ def test_usb_serials_are_the_characters_typed_and_only_the_bus_node_is_granted(h
     plug_usb(host, "1-1", "1209:0001", 5, "00000010", ["input/input7/event4"])
     plug_usb(host, "1-2", "1209:0001", 6, "8")
     (device,) = devices(host, "{usb: [{vendor: 1209, product: 1, serial: 00000010}]}")
-    assert device.grant.nodes == (DeviceNode("/dev/bus/usb/001/005", permissions="rw"),)
+    assert device.grant.nodes == (DeviceNode("/dev/bus/usb/001/005", permissions="rw", moves=True),)
     assert device.attributes == {"usbVendor": "1209", "usbProduct": "0001", "usbSerial": "00000010"}
 
 

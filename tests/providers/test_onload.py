@@ -57,7 +57,7 @@ async def test_pods_share_one_card_and_get_what_amds_plugin_gives(node, kubelet,
 async def test_the_installers_lock_makes_onload_unhealthy_while_it_is_held(node, kubelet, start_agent):
     agent = await start_agent("--rescan-interval", "0.2")
     await kubelet.until_allocatable(SHARED, 100)
-    agent.state_dir.mkdir()
+    agent.state_dir.mkdir(exist_ok=True)
     with (agent.state_dir / "onload.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         print("installing 9.0.2", file=lock, flush=True)

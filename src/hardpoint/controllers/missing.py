@@ -1,11 +1,10 @@
 """Stores the baselines, and takes the operator's word that missing hardware is gone for good."""
 
-import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hardpoint._util.aio import Backoff, reconcile
+from hardpoint._util.aio import Backoff, in_daemon_thread, reconcile
 from hardpoint._util.state import StateFile
 from hardpoint.core.events import Forgotten
 from hardpoint.core.snapshot import Baseline
@@ -37,7 +36,7 @@ class BaselineStore:
         async def save() -> None:
             wanted = baselines.value
             if wanted != self._saved:
-                await asyncio.to_thread(self._file.update, {**dict.fromkeys(self._saved), **wanted})
+                await in_daemon_thread(lambda: self._file.update({**dict.fromkeys(self._saved), **wanted}))
                 self._saved = wanted
 
         await reconcile("storing what the node has had", save, on=[baselines], backoff=Backoff(1, 3600))

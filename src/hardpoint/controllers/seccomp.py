@@ -5,13 +5,12 @@ directory `hardpoint` there, and only if that exists: the chart's volume makes i
 A profile stays when its hardware goes, since a pod that names it must still be able to restart.
 """
 
-import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from hardpoint._util.aio import Latest, reconcile
+from hardpoint._util.aio import Latest, in_daemon_thread, reconcile
 from hardpoint._util.state import write_atomically
 from hardpoint.api.declaration import SECCOMP_DIRECTORY
 from hardpoint.api.provider import Provider
@@ -36,7 +35,7 @@ async def keep_profiles(snapshot: Latest[Snapshot], kubelet_root: str) -> None:
     async def write() -> float | None:
         if not wanted.value:
             return None
-        await asyncio.to_thread(_write_profiles, directory, wanted.value)
+        await in_daemon_thread(lambda: _write_profiles(directory, wanted.value))
         return _RECHECK_SECONDS
 
     follow()

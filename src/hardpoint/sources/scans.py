@@ -17,7 +17,7 @@ from hardpoint.api.file_finder import function_of
 from hardpoint.api.identity import Hardware, HardwareId
 from hardpoint.api.model import Held, Scan
 from hardpoint.api.provider import Provider
-from hardpoint.config import Options
+from hardpoint.config import DEVICES, Options
 from hardpoint.core.allocations import DeviceKey, Phase
 from hardpoint.core.events import Configured, ScanFailed, Scanned
 from hardpoint.core.snapshot import NodeWarning, Snapshot, WarningReason
@@ -120,11 +120,15 @@ class Rescans:
         self._seen_granted = set(snapshot.held.devices - self._inputs.held.keys())
         if before.for_all != self._inputs.for_all:
             return set(keys)
-        return _affected(snapshot, before, self._inputs, come_to_nothing).intersection(keys)
+        return _affected(snapshot, keys, before, self._inputs, come_to_nothing).intersection(keys)
 
 
 def _affected(
-    snapshot: Snapshot, before: _Inputs, after: _Inputs, released: Collection[DeviceKey]
+    snapshot: Snapshot,
+    scanned: Collection[str],
+    before: _Inputs,
+    after: _Inputs,
+    released: Collection[DeviceKey],
 ) -> set[str]:
     """The providers whose scans could come out differently.
 
@@ -144,6 +148,9 @@ def _affected(
             first = offer.resource.devices[:1]
             if offer.resource.attached or not first or function_of(first[0].hardware or ()):
                 keys.add(offer.key)
+        # One that offers nothing may have left out all of its functions for a holder's sake.
+        offering = {offer.key for offer in snapshot.offers.values()}
+        keys.update(key for key in scanned if key not in offering and not key.startswith(f"{DEVICES}/"))
     return keys
 
 

@@ -120,6 +120,7 @@ async def test_a_force_deleted_pod_keeps_its_stick_while_proc_cannot_be_read(hos
 
     end_container(host, "x")
     host.remove("/proc/7")
+    await eventually(lambda: not (agent.state_dir / "hardware.json").exists())
     await kubelet.until_allocatable(OLD, 1)
     await kubelet.admit("y", OLD)
 

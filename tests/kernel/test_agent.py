@@ -84,7 +84,8 @@ def test_a_changed_config_is_served_without_a_restart(vm, node):
     )
     node.wait_allocatable(TPM, 5)
     node.wait_allocatable("devic.es/gpu", 1)
-    assert node.admit("painter", "devic.es/gpu").host_paths == ("/dev/dri/card0",)
+    (device,) = node.admit("painter", "devic.es/gpu").nodes
+    assert vm.shell('realpath "$1"', device.host_path) == device.container_path == "/dev/dri/card0"
 
 
 def test_a_restarted_kubelet_hears_of_every_resource_again(vm, node):

@@ -15,7 +15,7 @@ TTY = [{"kind": "tty", "mountPath": "/dev/stick"}]
 
 # The node's sysfs cannot be written, so a copy of its listing by numbers is put over the real one.
 WRITABLE_LISTING = """mountpoint -q /sys/dev/char && exit
-cp -a /sys/dev/char /run/char; mount --bind /run/char /sys/dev/char"""
+cp -a /sys/dev/char /run/char; mount -t tmpfs tmpfs /sys/dev/char; mv /run/char/* /sys/dev/char"""
 
 
 class Sticks:

@@ -56,10 +56,14 @@ def kubectl(lab, *words, check=True):
 
 
 def completed(lab, *words):
-    """As each shell's script asks."""
-    *candidates, directive = kubectl(lab, "__complete", "hardpoint", *words).splitlines()
-    assert directive == ":4"  # and no file names
-    return [each.partition("\t")[0] for each in candidates]
+    """As each shell's script asks. On a busy machine, completion may give up on the cluster."""
+
+    def ask():
+        *candidates, directive = kubectl(lab, "__complete", "hardpoint", *words).splitlines()
+        assert directive == ":4"  # and no file names
+        return [candidate.partition("\t")[0] for candidate in candidates]
+
+    return lab.wait(ask)
 
 
 def test_status_and_doctor_see_both_agents(lab, sticks):

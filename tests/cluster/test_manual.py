@@ -89,6 +89,6 @@ def test_the_recipes(lab, release):
     sticks.plug(1, "7523", "B", (1, 3), vendor="1a86")
     laptop = {"PATH": f"{Path(sys.executable).parent}:{lab.environment['PATH']}"}
     said = lab.kubectl("hardpoint", "suggest", "--node-name", NODE, env=laptop).stdout
-    assert [each for each in yaml.safe_load(said)["devices"] if each != "fuse"] == [
-        {"name": "usb-1a86-7523", "usb": "1a86:7523:B", "mountPath": "/dev/serial/usb-1a86-7523"}
-    ]
+    stick = {"name": "usb-1a86-7523", "usb": "1a86:7523:B", "mountPath": "/dev/serial/usb-1a86-7523"}
+    unserved = [entry for entry in yaml.safe_load(said)["devices"] if entry != "fuse"]
+    assert unserved == [stick | {"recovery": "restart"}]

@@ -30,7 +30,7 @@ async def test_ready_only_once_the_kubelet_accepts_the_driver(host, api, kubelet
     await kubelet.register()
     await until_readyz(agent, "ok\n")
 
-    shutil.rmtree(kubelet.root / "plugins")
+    shutil.rmtree(kubelet.root / "plugins", ignore_errors=True)  # The agent may refill it at once.
     await until_readyz(agent, "waiting for the kubelet")
     await kubelet.register()
     assert await kubelet.unprepare("any") == [""]

@@ -132,8 +132,8 @@ def test_recovery_restarts_only_the_stale_container_and_replaces_only_a_controll
         sticks.plug(minor + 2, f"000{minor}", "A", numbers)
     lab.wait(lambda: restarts(lab, name) == {"app": 1, "other": 0})
     assert reads(lab, name) == FULL
-    assert "DeviceRecovering" in described(lab, name)
-    assert "its restartPolicy is Never" in described(lab, "bare")
+    lab.wait(lambda: "DeviceRecovering" in described(lab, name))
+    lab.wait(lambda: "its restartPolicy is Never" in described(lab, "bare"))
 
     sticks.unplug(2)
     sticks.unplug(3)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hardpoint.api.model import Device, Hardware, Held
+from hardpoint.core.limits import MAX_DEVICES
 from hardpoint.linux.host import Host
 from hardpoint.linux.netdev import Interface, read_interface
 from hardpoint.linux.pci import interface_problem
@@ -14,7 +15,6 @@ from hardpoint.ports.network import CHILD_KIND
 from hardpoint.ports.offers import Candidate, Offered, attributes_of
 
 DEFAULT_COUNT = 110  # as many pods as a kubelet runs by default
-_MOST_DEVICES = 100_000  # the agent refuses a longer list, so more would only cost memory
 
 
 class _Parent(NamedTuple):
@@ -48,7 +48,7 @@ def offer_children(
     for key, parent in parents.items():
         shared = _shared(parent, kind, _problem(host, held, parent, vf_links))
         devices = offered.devices.setdefault(parent.members[0].resource, [])
-        if len(devices) > _MOST_DEVICES:
+        if len(devices) > MAX_DEVICES:  # The agent refuses a longer list.
             continue
         for number in range(count or DEFAULT_COUNT):
             device_id = f"{prefix}{key}-{number}"

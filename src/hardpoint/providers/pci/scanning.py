@@ -6,6 +6,7 @@ from importlib import import_module
 from msgspec.structs import replace
 
 from hardpoint.api.model import Device, DeviceNode, Grant, Hardware, Held, Resource, Scan
+from hardpoint.core.limits import MAX_DEVICES
 from hardpoint.linux import rdma
 from hardpoint.linux.host import Host
 from hardpoint.linux.in_use import REMEDY, InUse
@@ -45,7 +46,6 @@ from hardpoint.providers.selectors import Selector
 
 # The node cannot see what these keys ask for while a pod has the function's interface.
 _KEYS_HIDDEN_BY_A_POD = ("linkTypes", "isRdma")
-_MOST_DEVICES = 100_000  # The agent refuses a longer list, so more would only cost memory.
 _CONFINED = "RDMA devices work only in the node's network namespace: run `rdma system set netns shared`"
 
 
@@ -137,7 +137,7 @@ class EntryScan:
                 attributes={**base.attributes, **attributes_of(function)},
                 hardware=(Hardware("pci", function.address, shareable=True), *(base.hardware or ())),
             )
-            if len(devices) <= _MOST_DEVICES:
+            if len(devices) <= MAX_DEVICES:  # The agent refuses a longer list.
                 numbers = range(self._entry.count or 1)
                 devices += [replace(slot, id=f"{function.address}-{number}") for number in numbers]
         return self._result(devices, left_out, has_network=False)

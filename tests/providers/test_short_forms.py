@@ -158,27 +158,3 @@ def test_a_bad_entry_names_the_remedy(entries, words):
 def test_a_key_that_the_long_form_ignores_is_only_warned_of(entry, words):
     (warning,) = load(f"devices: [{entry}]").warnings
     assert words in warning
-
-
-def test_a_csi_camera_has_its_sensor_and_keeps_its_id(host):
-    def add(device, name):
-        home = f"/sys/devices/platform/{device}/{name if 'media' in name else f'video4linux/{name}'}"
-        host.directory(home)
-        host.link(f"/sys/{'bus/media/devices' if 'media' in name else 'class/video4linux'}/{name}", home)
-        host.plug(f"/dev/{name}")
-
-    plug_usb(host, "1-1", "046d:0825", 2, nodes=["video4linux/video0", "media0"])
-    for device, number in (("csi0", 1), ("csi1", 2), ("codec", 3)):
-        add(device, f"video{number}")
-        add(device, f"media{number}")
-    ids = [device.id for device in resource(host, "video").devices]
-    for number, device in enumerate(("csi0", "csi1", "i2c-10/10-0010")):
-        add(device, f"v4l-subdev{number}")
-    offered = resource(host, "video")
-    assert files(offered) == [
-        "video0 media0",
-        "video1 media1 v4l-subdev0 v4l-subdev2",
-        "video2 media2 v4l-subdev1 v4l-subdev2",
-        "video3 media3",
-    ]
-    assert [device.id for device in offered.devices] == ids

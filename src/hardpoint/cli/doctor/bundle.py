@@ -33,6 +33,7 @@ _ALWAYS = (
 _PUBLIC = re.compile(
     r"/sys/(?!firmware/).*|/proc/(cpuinfo|devices|meminfo|modules|swaps|sys/kernel/osrelease|driver/.*"
     r"|\d+/(comm|mountinfo|net/(dev|route|ipv6_route)))"
+    r"|/sys/firmware/devicetree/.*/(phandle|remote-endpoint|lens-focus|flash-leds)"
 )
 _DEV_MOUNT = re.compile(rb"^(?:\S+ ){4}/dev .*\n", re.MULTILINE)
 _DISK_MOUNT = re.compile(rb"^\d+ \d+ (\d+:\d+) .* - (\S+ /dev/\S+) \S+$", re.MULTILINE)

@@ -30,7 +30,6 @@ _CONTROL_FILES = {
     "/dev/nvidiactl",
     "/dev/snd/timer",
     "/dev/snd/seq",
-    "/dev/v4l-subdev*",
 }
 
 
@@ -60,7 +59,7 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
         name = self.resource_name
         devices: dict[str, Device] = {}
         missing: list[str] = [] if self.groups else ["it has no preset, path, usb or groups"]
-        warnings = [spec.warning for group in self.groups for spec in group.paths if spec.warning]
+        warnings = [warning for group in self.groups for warning in group.warnings(host)]
         withdrawn: dict[str, str] = {}
         free = self._not_in_use(self._units(host, held, missing), host, withdrawn)
         for unit, holders in _distinct(free, warnings):

@@ -12,6 +12,8 @@ from hardpoint.linux.host import Host
 from hardpoint.providers.files.groups import Group
 from hardpoint.providers.files.paths import PathSpec
 
+Files = list[tuple[PathSpec, str]]  # Each path is beside the pattern that matched it.
+
 
 class Cards(Group, frozen=True):
     """A device for each card that the first path matches, with all that the other paths match of that card.
@@ -26,8 +28,15 @@ class Cards(Group, frozen=True):
     # A card has these too, but they are no part of its ID.
     extras: tuple[PathSpec, ...] = ()
 
-    def find(self, host: Host) -> Iterator[list[tuple[PathSpec, str]]]:
-        by_card = defaultdict[str, list[tuple[PathSpec, str]]](list)
+    def find(self, host: Host) -> Iterator[Files]:
+        cards, strays = self.sorted_files(host)
+        given = self.strays_by_card(cards, strays, host)
+        common = [(spec, path) for spec in self.common for path in host.glob(spec.pattern)]
+        return (files + given.get(card, []) + common for card, files in cards.items())
+
+    def sorted_files(self, host: Host) -> tuple[dict[str, Files], dict[str, Files]]:
+        """The cards, and the strays: the hardware that the first path does not match."""
+        by_card = defaultdict[str, Files](list)
         for spec in (*self.paths, *self.extras):
             for path in sorted(host.glob(spec.pattern), key=natural_order):
                 files = by_card[self._card_of(spec, path, host)]
@@ -35,28 +44,16 @@ class Cards(Group, frozen=True):
                 taken = files and not spec.mount_path.endswith("/")
                 files.append((replace(spec, mount_path="") if taken else spec, path))
         cards = {card: files for card, files in by_card.items() if files[0][0].path == self.paths[0].path}
-        others = [file for card, files in by_card.items() if card not in cards for file in files]
-        for card in self._pipelines(cards):
-            cards[card] += [(spec, path) for spec, path in others if "subdev" in spec.path]
-        common = [(spec, path) for spec in self.common for path in host.glob(spec.pattern)]
-        return (files + common for files in cards.values())
+        return cards, {name: files for name, files in by_card.items() if name not in cards}
 
-    def identity(self, files: list[tuple[PathSpec, str]]) -> str:
+    def strays_by_card(
+        self, cards: dict[str, Files], strays: dict[str, Files], host: Host
+    ) -> dict[str, Files]:
+        """The strays' files that are part of a card after all."""
+        return {}
+
+    def identity(self, files: Files) -> str:
         return "".join(path for spec, path in files if spec not in self.extras)
-
-    def _pipelines(self, cards: Mapping[str, list[tuple[PathSpec, str]]]) -> list[str]:
-        """The cards that a camera sensor may be wired to.
-
-        In sysfs a sensor is on its I2C bus, and only an ioctl on a media device shows its receiver. That
-        has a media device and is not on USB. Most also have their own sub-device, which a codec lacks.
-        """
-        with_media = [
-            card
-            for card, files in cards.items()
-            if "/usb" not in card and any(path.startswith("/dev/media") for _, path in files)
-        ]
-        with_subdevices = [card for card in with_media if any("subdev" in path for _, path in cards[card])]
-        return with_subdevices or with_media
 
     def _card_of(self, spec: PathSpec, path: str, host: Host) -> str:
         directory = self.sysfs.get(spec.pattern)

@@ -1,5 +1,6 @@
 """The long form of an entry, which every other form comes down to."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
@@ -30,6 +31,9 @@ class Group(Struct, frozen=True):
     def filesystems(self, host: Host) -> tuple[Filesystem, ...]:
         """What a container gets beside each device's files. Only presets have any."""
         return ()
+
+    def warnings(self, host: Host) -> Iterable[str]:
+        return [spec.warning for spec in self.paths if spec.warning]
 
 
 class Settings(Provider, frozen=True, kw_only=True):

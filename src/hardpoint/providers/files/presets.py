@@ -5,6 +5,7 @@ from typing import Literal
 
 from hardpoint.api.model import DRA_DRIVER, Filesystem
 from hardpoint.linux.host import Host
+from hardpoint.providers.files.cameras import Cameras
 from hardpoint.providers.files.cards import Cards
 from hardpoint.providers.files.groups import Group
 from hardpoint.providers.files.paths import PathSpec
@@ -61,7 +62,7 @@ PRESETS: Mapping[Preset, tuple[Group, ...]] = {
     "render": (Group(_paths("/dev/dri/renderD*"), count=10),),
     # A USB camera has a second video file, for metadata, which is of no use alone.
     "video": (
-        Cards(
+        Cameras(
             _paths("/dev/video[0-9]*", "/dev/media[0-9]*"),
             card=r"^/sys/devices/(?!virtual/)(.+?)(/video4linux)?/[^/]+$",
             sysfs={

@@ -6,7 +6,7 @@ import sys
 from hardpoint import DeviceNode, Grant, Host, Mount
 from hardpoint.kubelet.cdi import container_edits
 from hardpoint.testing import simulate
-from tests.dra_kubelet import cdi_devices, claim, published, result
+from tests.dra_kubelet import cdi_devices, claim, published, result, until_published
 from tests.support import eventually, http_get
 from tests.usb import plug_usb
 
@@ -73,6 +73,8 @@ async def test_every_provider_grants_the_same_through_both_apis(
     await agent.stop()
 
     agent = await start_driver(**how)
+    # The last agent's grants keep their devices until the kubelet has shown that they came to nothing.
+    await until_published(api, sum(map(len, kubelet.devices.values())))
     await eventually(lambda: http_get(agent.port, "/readyz")[0] == 200)
     for number, (resource, ids) in enumerate(chosen.items()):
         assert list(published(api, resource)) == list(kubelet.devices[resource])

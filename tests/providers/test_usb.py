@@ -2,10 +2,12 @@
 
 import pytest
 
+from hardpoint.linux.usb import usb_devices
 from hardpoint.testing import plug, simulate, unplug
 from tests.agent.test_owner import replayed
 from tests.dra_kubelet import cdi_devices
 from tests.support import eventually, hardpoint, scan
+from tests.usb import plug_usb
 
 SDR, CAMERA, CORAL, CORAL_READY = "0bda:2838", "046d:0825", "1a6e:089a", "18d1:9302"
 
@@ -142,3 +144,15 @@ def test_the_helpers_refuse_what_no_kernel_would_show(host, call):
     plug(host, SDR)
     with pytest.raises(ValueError):
         call(host)
+
+
+def test_a_stick_that_is_pulled_during_a_scan_is_no_new_device(host, monkeypatch):
+    pull = plug_usb(host, "1-1", "0403:6001", 5, "A1", ["ttyUSB0/tty/ttyUSB0"])
+
+    def listed_and_pulled(looked_at):
+        listed = usb_devices(looked_at)
+        pull()
+        return listed
+
+    monkeypatch.setattr("hardpoint.providers.files.usb.usb_devices", listed_and_pulled)
+    assert not devices(host, 'usb: "0403:6001"')

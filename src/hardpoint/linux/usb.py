@@ -125,6 +125,12 @@ def usb_device_at(host: Host, port: str) -> UsbDevice | None:
     return UsbDevice(host, node, port, vendor.zfill(4).lower(), product.zfill(4).lower())
 
 
+def is_still_plugged_in(device: UsbDevice) -> bool:
+    """It looks afresh, since a scan's Host remembers what it saw before the device was pulled."""
+    present = usb_device_at(Host(device._root), device.port)
+    return present is not None and present.node == device.node
+
+
 def usb_directory(host: Host, device: UsbDevice) -> str:
     """Its directory under /sys/devices; empty once it has gone."""
     return host.resolve(f"{_DEVICES}/{device.port}") or ""

@@ -12,7 +12,7 @@ from hardpoint._util.shapes import PathOrEmpty, shape
 from hardpoint.api.hardware import behind, hardware_at, hardware_of, plug_of
 from hardpoint.api.model import Device, DeviceNode, Grant, Hardware
 from hardpoint.linux.host import Host
-from hardpoint.linux.usb import UsbDevice, usb_devices, usb_directory
+from hardpoint.linux.usb import UsbDevice, is_still_plugged_in, usb_devices
 from hardpoint.providers.files.units import Holders, Look, Unit, check_mount_path, container_path
 
 HEX = r"(0[xX])?[0-9a-fA-F]{1,4}"
@@ -115,7 +115,7 @@ def usb_units(specs: Sequence[UsbSpec], look: Look, holders: Holders, missing: l
             continue
         sticks = {device: _stick(spec, device, look.host) for device in matches}
         # One that was pulled while it was read has no serial and no files, and would pass for a new device.
-        sticks = {device: unit for device, unit in sticks.items() if usb_directory(look.host, device)}
+        sticks = {device: unit for device, unit in sticks.items() if is_still_plugged_in(device)}
         interface = "" if spec.interface is None else f":interface:{spec.interface}"
         if spec.port or (spec.bus and len(bus_models) > 1):
             models = bus_models if spec.bus else {other.ids for other in specs if other.port == spec.port}

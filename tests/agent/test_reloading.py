@@ -6,7 +6,7 @@ import pytest
 from hardpoint._util.errors import ConfigError
 from hardpoint.config.lint import refuse_new_lint
 from hardpoint.testing import simulate
-from tests.support import eventually, hardpoint, load, metric, reported
+from tests.support import eventually, hardpoint, http_get, load, metric, reported
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
 FUSE = "devic.es/fuse"
@@ -162,3 +162,36 @@ async def test_a_reload_that_fails_in_any_other_way_is_reported_and_tried_again(
     fault.unlink()
     await kubelet.until_allocatable("example.com/fragile", 2)
     assert metric(agent.port, "hardpoint_config_valid") == 1
+
+
+@pytest.mark.parametrize("slip", [fuse("many"), None], ids=["bad", "gone"])
+async def test_a_slip_keeps_no_agent_from_starting_while_a_pod_holds_a_device(
+    kubelet, start_agent, tmp_path, slip
+):
+    file = tmp_path / "c.yaml"
+    file.write_text(fuse(3))
+    agent = await start_agent("--config", file)
+    await kubelet.until_allocatable(FUSE, 3)
+    await kubelet.admit("holder", FUSE)
+    copy = agent.state_dir / "last-config.json"
+    await eventually(copy.exists)
+    await agent.stop()
+    await kubelet.until_allocatable(FUSE, 0)
+
+    file.write_text(slip) if slip else file.unlink()
+    agent = await start_agent("--config", file)
+    await kubelet.until_allocatable(FUSE, 3)
+    status, why = http_get(agent.port, "/readyz")
+    assert (status, str(file) in why, metric(agent.port, "hardpoint_config_valid")) == (503, True, 0)
+
+    file.write_text(fuse(4))
+    await kubelet.until_allocatable(FUSE, 4)
+    await eventually(lambda: http_get(agent.port, "/readyz")[0] == 200)
+
+    # With no holder there is nothing to protect, so a bad file stops the agent's start.
+    kubelet.delete("holder")
+    await eventually(lambda: not copy.exists())
+    await agent.stop()
+    file.write_text(fuse("many"))
+    refused = hardpoint("agent", "--config", file, "--state-dir", agent.state_dir)
+    assert (refused.returncode != 0, "count" in refused.stderr) == (True, True)

@@ -175,7 +175,12 @@ def test_what_cannot_be_recorded_waits_and_a_port_returns_all_the_same(
     assert agent.running
     mend_it()
     lab.delete_pods()
-    lab.wait(lambda: set(lab.run("ls", "-A", STATE).stdout.split()) <= {"baselines.json", "hardware.json"})
+    lab.wait(
+        lambda: (
+            set(lab.run("ls", "-A", STATE).stdout.split())
+            <= {"baselines.json", "hardware.json", "last-config.json"}
+        )
+    )
     lab.wait_allocatable(NIC, 2)
 
 

@@ -18,10 +18,10 @@ from hardpoint.agent.api_server import use_api_server
 from hardpoint.agent.context import Context, check_host_root
 from hardpoint.agent.journal import keep_journal
 from hardpoint.agent.on_demand import Attaching, Recovery, serve_dra
-from hardpoint.agent.reloading import Reloader
+from hardpoint.agent.reloading import FirstConfig, Reloader, first_config
 from hardpoint.agent.report import Report, Reporter, survey
 from hardpoint.agent.systemd import notify_when_scanned
-from hardpoint.config import Config, Source
+from hardpoint.config import Source
 from hardpoint.controllers.seccomp import keep_profiles
 from hardpoint.controllers.stored import StateKeeper
 from hardpoint.kubelet.deviceplugin.admission import Admissions
@@ -40,8 +40,8 @@ Parts = dict[str, Callable[[], Awaitable[None]]]  # by the name that each has in
 
 def run_agent(source: Source) -> None:
     """Serve until SIGTERM or SIGINT. Raises HardpointError if it cannot start."""
-    content = source.read()
-    config = source.load(content)
+    first = first_config(source)
+    config = first.config
     options = config.options
     check_host_root(options)
     if any(provider.api == "dra" for provider in config.providers.values()):
@@ -51,10 +51,11 @@ def run_agent(source: Source) -> None:
     logs.configure(options.log_level, options.log_format)
     for warning in config.warnings:
         log.warning("%s", warning)
-    asyncio.run(_serve(source, config, content))
+    asyncio.run(_serve(source, first))
 
 
-async def _serve(source: Source, config: Config, content: bytes) -> None:
+async def _serve(source: Source, first: FirstConfig) -> None:
+    config = first.config
     context = Context(config.options)
     context.directory.check_length()
     context.directory.look()
@@ -62,7 +63,7 @@ async def _serve(source: Source, config: Config, content: bytes) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    reloader = Reloader(context, source, config, content)
+    reloader = Reloader(context, source, first)
     pages = _pages(context, reloader)
     with http.serving(
         config.options.listen, partial(_readiness_problems, context), pages, context.page_access
@@ -88,6 +89,7 @@ def _parts(context: Context, reloader: Reloader) -> Parts:
         parts["observing"] = partial(observe, context)
     else:
         parts |= _serving_parts(context)
+        parts["storing the config in force"] = reloader.keep_on_disk
     return parts | {
         "logging changes": partial(keep_journal, context.core.snapshot, context.options.host_root)
     }

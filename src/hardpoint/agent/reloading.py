@@ -1,17 +1,19 @@
-"""Applies a changed config file without a restart."""
+"""Says which config is in force: the one to start with, and then each changed file that is good."""
 
 import asyncio
 import functools
 import logging
 import os
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
 from hardpoint._util import logs, metrics
-from hardpoint._util.aio import Wakeup, in_daemon_thread, reconcile
+from hardpoint._util.aio import Latest, Wakeup, in_daemon_thread, reconcile
 from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint._util.watching import Subscription
 from hardpoint.agent.context import Context
+from hardpoint.agent.last_config import find_last_config, keep_last_config
 from hardpoint.api.provider import Provider
 from hardpoint.config import Config, Source
 from hardpoint.config.lint import refuse_new_lint
@@ -23,13 +25,33 @@ _LIVE_OPTIONS = ("domain", "log_level", "log_format")
 # A file that is half written may be valid, so it must stay the same for this long.
 _QUIET_SECONDS = 0.5
 _POLL_SECONDS = 60
+_UNREADY = "the config"
+
+
+class FirstConfig(NamedTuple):
+    config: Config
+    content: bytes
+    refusal: str = ""  # why it is the last agent's, and not the file's
+
+
+def first_config(source: Source) -> FirstConfig:
+    """Raises ConfigError for a bad file, unless pods hold devices under an earlier one."""
+    try:
+        content = source.read()
+        return FirstConfig(source.load(content), content)
+    except ConfigError as error:
+        last = find_last_config(source)
+        if last is None:
+            raise
+        return FirstConfig(source.load(last), last, str(error))
 
 
 class Reloader:
-    def __init__(self, context: Context, source: Source, config: Config, content: bytes) -> None:
+    def __init__(self, context: Context, source: Source, first: FirstConfig) -> None:
+        config = first.config
         # These are the providers in use. If they are not the file's, `refusal` says why.
         self.providers = config.providers
-        self.refusal = ""
+        self.refusal = first.refusal
         # These settings have changed in the file, and take effect only at a restart.
         self.pending: list[str] = []
         self._context = context
@@ -37,12 +59,20 @@ class Reloader:
         self._lint = config.lint
         self._apis = {key: provider.api for key, provider in config.providers.items()}
         # This is what was last applied or refused: the file's bytes, or why they could not be read.
-        self._handled: bytes | str | None = content
+        self._handled: bytes | str | None = None if first.refusal else first.content
+        self._in_force = Latest(first.content)
+        if first.refusal:  # This stops a rollout, as an agent that did not start would.
+            context.unready[_UNREADY] = f"the last agent's is in force: {first.refusal}"
+
+    async def keep_on_disk(self) -> None:
+        context, path = self._context, self._source.path
+        if path is not None:
+            await keep_last_config(context.core, context.options.state_dir, path, self._in_force)
 
     async def run(self) -> None:
         path = self._source.path
         # A pipe cannot be read twice.
-        if path is None or not os.path.isfile(path):
+        if path is None or (os.path.exists(path) and not os.path.isfile(path)):
             return
         wake = Wakeup()
         with self._context.watcher.subscribe(wake.set) as subscription:
@@ -87,6 +117,7 @@ class Reloader:
         else:
             log.info("applied the changed %s", self._source.path)
             self.refusal = ""
+            self._context.unready.pop(_UNREADY, None)
             metrics.count_reload("success")
 
     def _refuse(self, reason: str) -> None:
@@ -101,6 +132,7 @@ class Reloader:
         providers = {key: self._keeping_api(key, provider) for key, provider in config.providers.items()}
 
         self._context.sources.scans.configure(providers)
+        self._in_force.set(content)
         self.providers = providers
         self._lint = config.lint
         self._apis |= {key: provider.api for key, provider in providers.items()}

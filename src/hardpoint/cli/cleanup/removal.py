@@ -10,6 +10,7 @@ from pathlib import Path
 from hardpoint._util.errors import HardpointError
 from hardpoint.agent.api_server import why_no_api_server
 from hardpoint.agent.context import look
+from hardpoint.agent.last_config import LAST_CONFIG
 from hardpoint.api.provider import declarations
 from hardpoint.cli.cleanup import node
 from hardpoint.clients.kube import ApiError, Client
@@ -198,6 +199,7 @@ def _files_left_behind(options: Options, directory: PluginDirectory, declared: I
         f"*{stored.HARDWARE}*",
         f"*{stored.CORDONS}*",
         f"*{BASELINES}*",
+        f"*{LAST_CONFIG}*",
     ):
         found += state.glob(pattern)
     return found + [state / name for name in declared if os.path.lexists(state / name)]

@@ -68,6 +68,11 @@ def test_an_agent_in_a_pod_sees_what_the_node_uses(vm):
 def test_a_glob_gives_the_free_disks_and_a_holders_own_mount_is_no_fault(vm, node):
     node.configure("devices: [{name: disk, domain: example.com, path: /dev/sd*}]")
     node.wait_allocatable(DISK, 2)
+    vm.shell("mkfs.ext4 -qF /dev/sde1; udevadm settle")
+    vm.shell("mount /dev/sde1 /mnt")  # This agent has no timer, so only the mount itself can tell it.
+    node.wait_allocatable(DISK, 1)
+    vm.shell("umount /mnt")
+    node.wait_allocatable(DISK, 2)
     (own,) = node.admit("database", DISK).nodes
     assert own.container_path in ("/dev/sdd", "/dev/sde")
 
@@ -75,9 +80,7 @@ def test_a_glob_gives_the_free_disks_and_a_holders_own_mount_is_no_fault(vm, nod
     holder = vm.shell(HOLDING, partition)
     try:
         vm.wait(lambda: partition in vm.shell("cat /proc/$1/mounts", holder))
-        vm.shell(
-            "mkfifo /dev/sd_wake; rm /dev/sd_wake"
-        )  # A mount sends no event, and this agent has no timer.
+        vm.shell("mkfifo /dev/sd_wake; rm /dev/sd_wake")  # A mount in a pod's namespace sends no event.
         vm.wait(lambda: f"{own.container_path} is not offered" in node.http_get("/report")[1])
         assert "hardpoint_held_device_fault{" not in node.http_get("/metrics")[1]
     finally:

@@ -75,9 +75,9 @@ class Uevents(_Netlink):
 class MountEvents:
     """A mount changes what a path leads to. mountinfo is always readable, and marks a change as urgent."""
 
-    def __init__(self) -> None:
+    def __init__(self, table: str = "/proc/self/mountinfo") -> None:
         with contextlib.ExitStack() as opened:
-            self._table = opened.enter_context(open("/proc/self/mountinfo", "rb", buffering=0))
+            self._table = opened.enter_context(open(table, "rb", buffering=0))
             self._lines = self._read()
             self._urgent = opened.enter_context(select.epoll())
             self._urgent.register(self._table, select.EPOLLPRI)
@@ -100,6 +100,19 @@ class MountEvents:
     def _read(self) -> set[bytes]:
         self._table.seek(0)
         return set(self._table.readall().split(b"\n")) - {b""}
+
+
+class DiskMountEvents(MountEvents):
+    """A disk's first mount, or the end of its last, in another process's table."""
+
+    def drain(self) -> bool:
+        before, self._lines = self._lines, self._read()
+        return _disks(before) != _disks(self._lines)
+
+
+def _disks(lines: set[bytes]) -> set[bytes]:
+    sources = (line.split(b" ")[-2] for line in lines)
+    return {source for source in sources if source.startswith(b"/dev/")}
 
 
 def _mount_point(line: bytes) -> str:

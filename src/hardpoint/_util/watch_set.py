@@ -7,6 +7,7 @@ class WatchSet:
         self.with_files: set[str] = set()  # directories where writes to a regular file matter too
         self.links = False
         self.uevents = False
+        self.mount_table = ""  # It was read for the disks that are mounted.
         self.needs_polling = False  # some of it can change with no event
 
     def note(self, directory: str, name: str | None) -> None:

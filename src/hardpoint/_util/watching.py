@@ -12,10 +12,11 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from asyncinotify import Event, Inotify, Mask, Watch
 
-from hardpoint._util.kernel_events import EventSource, LinkEvents, MountEvents, Uevents
+from hardpoint._util.kernel_events import DiskMountEvents, EventSource, LinkEvents, MountEvents, Uevents
 from hardpoint._util.logs import ErrorLog
 from hardpoint._util.watch_set import WatchSet
 
@@ -28,9 +29,16 @@ _ENTRIES = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.ATTRIB | Mask.DELETE_SEL
 _ENTRIES |= Mask.ONLYDIR | Mask.MASK_ADD
 _MOUNTS_SECONDS = 1  # between readings of the mount table, to which each pod adds much
 
-_SourceType = Callable[[], EventSource]
-_SOURCE_NAMES: dict[_SourceType, str] = {LinkEvents: "links", Uevents: "uevents", MountEvents: "mounts"}
 _Names = set[str] | None  # the entries of a directory that matter; None stands for all of them
+
+
+class _SourceType(NamedTuple):
+    name: str
+    open: Callable[..., EventSource]
+    arguments: tuple[str, ...] = ()
+
+
+_MOUNTS = _SourceType("mounts", MountEvents)
 
 
 class Subscription:
@@ -90,9 +98,7 @@ class Watcher:
     def __init__(self) -> None:
         self.error_log = ErrorLog(log, "watching for changes")
         self.sources: dict[_SourceType, EventSource] = {}
-        self._source_errors = {
-            kind: ErrorLog(log, f"watching {name}") for kind, name in _SOURCE_NAMES.items()
-        }
+        self._source_errors: dict[_SourceType, ErrorLog] = {}
         self._subscriptions: list[Subscription] = []
         self._inotify: Inotify | None = None
         self._reader: asyncio.Task[None] | None = None
@@ -160,18 +166,19 @@ class Watcher:
             subscription.wake()
 
     def _open(self, kind: _SourceType) -> None:
+        error_log = self._source_errors.setdefault(kind, ErrorLog(log, f"watching {kind.name}"))
         try:
-            source = self.sources[kind] = kind()
+            source = self.sources[kind] = kind.open(*kind.arguments)
         except OSError as error:
-            self._source_errors[kind].report(f"{error.strerror}; they are checked on the timer")
+            error_log.report(f"{error.strerror}; they are checked on the timer")
         else:
-            self._source_errors[kind].clear()
+            error_log.clear()
             asyncio.get_running_loop().add_reader(source, self._drain, kind, source)
 
     def _drain(self, kind: _SourceType, source: EventSource) -> None:
         if not source.drain():
             return
-        if kind is MountEvents:
+        if kind is _MOUNTS:
             # The source stays in the event loop during a pause, since adding it again would clear its mark.
             self._mounts_changed = True
             if not self._mounts_paused:
@@ -188,7 +195,7 @@ class Watcher:
             return
         self._mounts_changed = False
         asyncio.get_running_loop().call_later(_MOUNTS_SECONDS, self._compare_mounts)
-        mounts = self.sources.get(MountEvents)
+        mounts = self.sources.get(_MOUNTS)
         points = mounts.changed() if isinstance(mounts, MountEvents) else ()
         for subscription in self._subscriptions:
             if any(map(subscription.watch_set.leads_through, points)):
@@ -198,12 +205,14 @@ class Watcher:
 def _sources_for(watch_set: WatchSet) -> set[_SourceType]:
     sources: set[_SourceType] = set()
     if watch_set.links:
-        sources.add(LinkEvents)
+        sources.add(_SourceType("links", LinkEvents))
     if watch_set.uevents:
-        sources.add(Uevents)
+        sources.add(_SourceType("uevents", Uevents))
+    if watch_set.mount_table:
+        sources.add(_SourceType("the node's disks", DiskMountEvents, (watch_set.mount_table,)))
     # What is polled anyway needs no word of a new mount.
     if watch_set.directories and not watch_set.needs_polling:
-        sources.add(MountEvents)
+        sources.add(_MOUNTS)
     return sources
 
 

@@ -11,6 +11,7 @@ from hardpoint.linux.host import Host, looked_up, root_of, watch_set_of
 _DEVICE_MODEL = re.compile(r"/sys/(?!.*/net(/|$))((bus|class|dev|devices)(/.*)?|module(/[^/]*)?)", re.DOTALL)
 # These files stay as they are for as long as their device does.
 _FIXED = frozenset({"vendor", "device", "class", "dev", "idVendor", "idProduct", "busnum", "devnum"})
+_NODES_MOUNTS = "/proc/1/mountinfo"
 
 
 def watch_set_after_scan(host: Host) -> WatchSet:
@@ -18,6 +19,9 @@ def watch_set_after_scan(host: Host) -> WatchSet:
     watch_set = watch_set_of(host)
     for path, status in looked_up(host):
         watch_set.uevents |= path.startswith("/sys/")
+        # The files of /proc have no size, and a copy would announce nothing.
+        if path == _NODES_MOUNTS and status and not status.st_size:
+            watch_set.mount_table = root_of(host).rstrip("/") + path
         watch_set.needs_polling = watch_set.needs_polling or not _makes_events(path, status)
     # The root itself can be replaced. Mounts are named by real paths, which a root behind a link is not.
     outside = Host()

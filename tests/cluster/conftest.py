@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.cluster.lab import Lab
+from tests.cluster.sticks import Sticks
 
 # For `core` tests. The Makefile installs these.
 OTHER_VERSIONS = {"containerd-2": {"containerd": "forky"}, "kubernetes-1.31": {"kubernetes": "1.31.4"}}
@@ -100,6 +101,18 @@ def lab(request, tmp_path_factory, kept):
     finally:
         if group not in kept:
             cluster.down()
+
+
+@pytest.fixture(scope="module")
+def _sticks(lab):
+    return Sticks(lab)
+
+
+@pytest.fixture
+def sticks(_sticks):
+    """The test starts an agent with it."""
+    yield _sticks
+    _sticks.clear()
 
 
 @pytest.hookimpl(wrapper=True)

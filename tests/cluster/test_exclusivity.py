@@ -4,20 +4,9 @@ import pytest
 
 from tests.cluster.cordons import take_sticks_out_of_service
 from tests.cluster.lab import STUBBORN
-from tests.cluster.sticks import TTY, Sticks, asking, path, usb
+from tests.cluster.sticks import TTY, asking, path, usb
 
 both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
-
-
-@pytest.fixture(scope="module")
-def _sticks(lab):
-    return Sticks(lab)
-
-
-@pytest.fixture
-def sticks(_sticks):
-    yield _sticks
-    _sticks.clear()
 
 
 def devices(lab, entry, health):

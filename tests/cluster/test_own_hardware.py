@@ -2,24 +2,14 @@
 
 import pytest
 
-from tests.cluster.sticks import TTY, Sticks, asking, path, usb
+from tests import disks
+from tests.cluster.sticks import TTY, asking, path, usb
 
 both_apis = pytest.mark.parametrize("api", ["device-plugin", "dra"])
 
 POLITE = "trap exit TERM; sleep 100000 & wait"
 FIRST, SECOND = (188, 0), (188, 1)  # the numbers of ttyUSB0 and ttyUSB1
 ENTRIES = {"printer": path("/dev/ttyUSB0"), "zigbee": usb("0002", nodes=TTY)}
-
-
-@pytest.fixture(scope="module")
-def _sticks(lab):
-    return Sticks(lab)
-
-
-@pytest.fixture
-def sticks(_sticks):
-    yield _sticks
-    _sticks.clear()
 
 
 def status(lab, name):
@@ -68,10 +58,34 @@ def test_a_hub_reset_stops_both_containers_and_each_restarts_with_its_own_stick(
     reset_hub(sticks)
     for name in ENTRIES:
         wait_restarted(lab, name)
-        assert "DeviceMismatch" in event_reasons(lab, name)
+        lab.wait(lambda name=name: "DeviceMismatch" in event_reasons(lab, name))
     assert [sticks.numbers(name) for name in ENTRIES] == [{SECOND}, {FIRST}]
     assert lab.shell("printer", "stat -c %T /dev/ttyUSB0") == "1"
     lab.wait(lambda: lab.metric("hardpoint_held_device_fault") is None)
+
+
+@both_apis
+def test_a_hub_reset_stops_an_init_container_and_spares_a_container_with_no_stick(lab, sticks, api):
+    sticks.plug(0, "0001", "P")
+    sticks.plug(1, "0002", "Z")
+    sticks.configure(api, ENTRIES)
+    sticks.start_agent()
+    flasher = asking(api, "flasher", "printer", command=POLITE)
+    (app,) = flasher["spec"]["containers"]
+    idle = app | {"resources": {}}
+    sidecar = idle | {"name": "sidecar", "restartPolicy": "Always"}
+    flasher["spec"] |= {"initContainers": [sidecar, app], "containers": [idle | {"name": "later"}]}
+    lab.apply(flasher)
+
+    def restarts_of_running():
+        statuses = lab.get("pod", "flasher")["status"].get("initContainerStatuses", ())
+        return [status["restartCount"] for status in statuses if "running" in status["state"]]
+
+    lab.wait(lambda: restarts_of_running() == [0, 0])
+    reset_hub(sticks)
+    lab.wait(lambda: restarts_of_running() == [0, 1])
+    assert sticks.numbers("flasher") == {SECOND}
+    lab.wait(lambda: "DeviceMismatch" in event_reasons(lab, "flasher"))
 
 
 @both_apis
@@ -151,3 +165,44 @@ def test_a_file_that_never_moves_needs_no_agent_and_a_directory_may_lose_a_file(
     lab.shell("zero", "kill 1", check=False)
     wait_restarted(lab, "zero")
     sticks.start_agent()
+
+
+@pytest.fixture(scope="module")
+def disks_and_a_camera(lab, _sticks):
+    """The node has mounted sda1. sysfs is simulated, and the files are on the node."""
+    for name in ("sda", "sdb"):
+        disks.plug_disk(_sticks.host, name, partitions=1, under="/sys/devices/platform/scsi")
+    _sticks.host.directory("/sys/fs/ext4/sda1")
+    lab.run("mkdir", "-p", "/dev/disk/by-id")
+    for name, minor in {"sda": 0, "sda1": 1, "sdb": 16, "sdb1": 17}.items():
+        lab.run("mknod", f"/dev/{name}", "b", 8, minor)
+    lab.run("ln", "-s", "../../sdb", "/dev/disk/by-id/free")
+    lab.run("mknod", "/dev/video0", "c", 81, 0)
+    lab.run("ln", "-s", "video0", "/dev/camera")
+
+
+@both_apis
+@pytest.mark.usefixtures("disks_and_a_camera")
+def test_a_disk_or_a_camera_has_one_holder_and_the_nodes_own_disk_has_none(lab, sticks, api):
+    first_names = {"disk": path("/dev/sd*"), "video": path("/dev/video0")}
+    second_names = {"by-id": path("/dev/disk/by-id/free"), "camera": path("/dev/camera")}
+    sticks.configure(api, first_names | second_names)
+    sticks.start_agent()
+    lab.run_pods(*(asking(api, name, name) for name in first_names))
+    assert lab.shell("disk", "echo /dev/sd*") == "/dev/sdb"
+
+    for name in second_names:
+        withheld = {"resource": f"devic.es/{name}", "health": "withheld"}
+        lab.wait(lambda withheld=withheld: lab.metric("hardpoint_devices", **withheld) == 1)
+        lab.wait(lambda name=name: not is_offered(lab, api, name))
+    waiting = {"second-disk": "disk", "by-id": "by-id", "camera": "camera"}
+    lab.apply(*(asking(api, name, entry) for name, entry in waiting.items()))
+    for name in waiting:
+        lab.wait_unschedulable(name)
+
+
+def is_offered(lab, api, entry):
+    resource = f"devic.es/{entry}"
+    if api == "dra":
+        return f'"{resource}"' in lab.kubectl("get", "resourceslices", "-o", "json").stdout
+    return lab.node()["status"]["allocatable"].get(resource, "0") != "0"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.sticks import TTY, Sticks, asking, path, usb
+from tests.cluster.sticks import TTY, asking, path, usb
 
 pytestmark = pytest.mark.shared_cluster
 
@@ -16,16 +16,10 @@ STICK = "1000:109 660 {} No such device or address"
 WIDGET = "1000:109 660 {} opens"
 
 
-@pytest.fixture(scope="module")
-def _sticks(lab):
-    return Sticks(lab)
-
-
 @pytest.fixture
-def sticks(_sticks):
-    plug(_sticks, 0, 5)
-    yield _sticks
-    _sticks.clear()
+def sticks(sticks):
+    plug(sticks, 0, 5)
+    return sticks
 
 
 def plug(sticks, stick, widget):

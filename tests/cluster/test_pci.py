@@ -15,6 +15,7 @@ from tests.support import HARDPOINT, REPO
 pytestmark = pytest.mark.shared_cluster
 
 VFIO = "0000:18:01.4", "0000:18:01.5"
+UNTIL_TOLD = "until [ -e /dev/shm/stop ]; do sleep 0.2; done; rm /dev/shm/stop"
 CONFIG = """
 onload: {enabled: false}
 pci:
@@ -120,8 +121,7 @@ def test_a_restarted_container_has_its_group_under_the_new_number(lab, host):
     agent = lab.start_agent("--host-root", host.root, "--config", config)
     lab.apply(*class_and_template("claimed"))
     lab.wait_allocatable("devic.es/limited", 1)
-    until_told = "until [ -e /dev/shm/stop ]; do sleep 0.2; done; rm /dev/shm/stop"
-    lab.run_pods(*(asking(api, name, name, command=until_told) for api, (name, *_) in apis.items()))
+    lab.run_pods(*(asking(api, name, name, command=UNTIL_TOLD) for api, (name, *_) in apis.items()))
 
     for name, address, number in apis.values():
         renumber(lab, host, address, number)
@@ -133,6 +133,73 @@ def test_a_restarted_container_has_its_group_under_the_new_number(lab, host):
         assert lab.shell(name, f": <>/dev/vfio/{number} && echo opened") == "opened"
     lab.delete_pods()
     lab.kubectl("delete", "resourceclaimtemplate/claimed", "deviceclass/claimed")
+    agent.stop()
+
+
+def give_real_files(lab, host, paths, first_minor):
+    """Both the agent's host and the runtime need them. No driver has these numbers."""
+    for minor, path in enumerate(paths, first_minor):
+        host.path(path).unlink(missing_ok=True)
+        lab.run("mkdir", "-p", os.path.dirname(path))
+        for file in (path, host.path(path)):
+            lab.run("mknod", file, "c", 60, minor)
+
+
+def test_a_path_keeps_its_meaning_when_one_of_a_functions_files_goes(lab, host):
+    files = sorted(f"/dev/infiniband/{file.name}" for file in host.path("/dev/infiniband").iterdir())
+    give_real_files(lab, host, files, 0)
+    apis = {"device-plugin": "limited", "dra": "claimed"}
+    entries = [
+        {"name": name, "api": api, "selectors": [{"isRdma": True, "pfNames": [f"ens3f0#{number}"]}]}
+        for number, (api, name) in enumerate(apis.items())
+    ]
+    (config := lab.directory / "config.yaml").write_text(json.dumps({"pci": entries}))
+    agent = lab.start_agent("--host-root", host.root, "--config", config)
+    lab.apply(*class_and_template("claimed"))
+    lab.run_pods(*(asking(api, name, name, command=UNTIL_TOLD) for api, name in apis.items()))
+    listing = "stat -c '%n %T' /dev/infiniband/*"
+    before = {name: lab.shell(name, listing) for name in apis.values()}
+
+    def status(name):
+        return lab.get("pod", name)["status"]["containerStatuses"][0]
+
+    verbs = ["/dev/infiniband/uverbs1", "/dev/infiniband/uverbs2"]
+    for file in verbs:
+        lab.run("rm", file, host.path(file))
+    for name in apis.values():
+        lab.shell(name, "touch /dev/shm/stop", check=False)
+    for name in apis.values():
+        lab.wait(
+            lambda name=name: status(name)["state"].get("waiting", {}).get("reason", "").endswith("Error")
+        )
+
+    give_real_files(lab, host, verbs, files.index(verbs[0]))
+    for name in apis.values():
+        lab.wait(lambda name=name: "running" in status(name)["state"])
+        assert lab.shell(name, listing) == before[name]
+    lab.delete_pods()
+    lab.kubectl("delete", "resourceclaimtemplate/claimed", "deviceclass/claimed")
+    agent.stop()
+
+
+def test_a_pod_that_asks_for_a_card_and_then_for_audio_gets_that_cards(lab, host):
+    for bus, model, number in (("5e", "1eb8", 70), ("5f", "2204", 71)):
+        pci_host.plug_function(host, f"0000:{bus}:00.0", f"10de:{model}", "vfio-pci", "030200", group=number)
+        pci_host.plug_function(host, f"0000:{bus}:00.1", "10de:10f8", "vfio-pci", "040300", group=number)
+    give_real_files(lab, host, ["/dev/vfio/70", "/dev/vfio/71"], 70)
+    models = {"old": "1eb8", "new": "2204", "audio": "10f8"}
+    entries = [{"name": name, "selectors": [{"devices": [model]}]} for name, model in models.items()]
+    (config := lab.directory / "config.yaml").write_text(json.dumps({"pci": entries}))
+    agent = lab.start_agent("--host-root", host.root, "--config", config)
+    # The kubelet asks for one container's resources in no fixed order, but for its containers in turn.
+    machine = pod("machine", {"devic.es/new": 1})
+    (card,) = machine["spec"]["containers"]
+    audio = card | {"name": "audio", "resources": {"limits": {"devic.es/audio": 1}}}
+    machine["spec"]["containers"].append(audio)
+    lab.run_pods(machine)
+    assert lab.shell("machine", "echo $PCIDEVICE_DEVIC_ES_AUDIO", container="audio") == "0000:5f:00.1"
+    lab.run_pods(pod("other", {"devic.es/old": 1}))
+    lab.delete_pods()
     agent.stop()
 
 

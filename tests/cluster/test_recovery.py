@@ -6,23 +6,12 @@ import pytest
 
 from tests.cluster.charts import Release
 from tests.cluster.lab import pod
-from tests.cluster.sticks import TTY, Sticks, asking, path, usb
+from tests.cluster.sticks import TTY, asking, path, usb
 
 APIS = ("device-plugin", "dra")
 GATES = "ResourceHealthStatus=true"
 ZERO, FULL, RANDOM, URANDOM = (1, 5), (1, 7), (1, 8), (1, 9)  # can be read, and told apart
 POLITE = "trap exit TERM; sleep 100000 & wait"
-
-
-@pytest.fixture(scope="module")
-def _sticks(lab):
-    return Sticks(lab)
-
-
-@pytest.fixture
-def sticks(_sticks):
-    yield _sticks
-    _sticks.clear()
 
 
 def statuses(lab, name):

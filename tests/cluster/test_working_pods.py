@@ -6,27 +6,21 @@ import pytest
 
 from hardpoint.testing import simulate
 from tests.cluster.lab import NODE, STUBBORN, pod
-from tests.cluster.sticks import TTY, Sticks, path, usb
+from tests.cluster.sticks import TTY, path, usb
 
 STICK = "devic.es/stick"
 POLITE = "trap exit TERM; sleep 100000 & wait"
 ZERO = (1, 5)
 
 
-@pytest.fixture(scope="module")
-def _sticks(lab):
-    return Sticks(lab)
-
-
 @pytest.fixture
-def sticks(lab, _sticks):
-    _sticks.plug(0, "0001", "A", ZERO)
-    yield _sticks
+def sticks(lab, sticks):
+    sticks.plug(0, "0001", "A", ZERO)
+    yield sticks
     lab.kubectl("delete", "deployments,replicasets,poddisruptionbudgets", "--all")
     cordons = [key for key in lab.node()["metadata"]["annotations"] if key.startswith("cordon.hardpoint/")]
     for key in cordons:
         lab.kubectl("annotate", "node", NODE, f"{key}-")
-    _sticks.clear()
 
 
 def start_agent(sticks, entries, **settings):

@@ -4,7 +4,9 @@ import pytest
 
 from hardpoint import Device, Grant
 from hardpoint.api.file_finder import FileFinder
-from hardpoint.core.promises import follow, link_target, path_in_container, promises_for, query_for
+from hardpoint.core.following import follow, query_for
+from hardpoint.core.links import link_target, path_in_container
+from hardpoint.core.promises import promises_for
 from hardpoint.linux.host import NUMBERS, Host
 from hardpoint.sources.files import read_files
 

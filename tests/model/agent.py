@@ -18,6 +18,7 @@ from hardpoint.core.allocations import Phase
 from hardpoint.core.apply import apply
 from hardpoint.core.claims import ClaimRecord
 from hardpoint.core.derive import derive, next_deadline
+from hardpoint.core.following import FileQuery
 from hardpoint.core.grants import (
     ContainerRequest,
     NotVacatedError,
@@ -25,7 +26,6 @@ from hardpoint.core.grants import (
     grant_to_container,
     start_obstacle,
 )
-from hardpoint.core.promises import FileQuery
 from hardpoint.core.snapshot import NodeWarning, Snapshot, WarningReason
 from hardpoint.kubelet.cdi import CLAIM_KIND
 from hardpoint.kubelet.deviceplugin.admission import response_for

@@ -48,6 +48,10 @@ class Entry(NamedTuple):
     def group(self, resource):
         placed = {"mountPath": self.mount_path(resource)}
         paths = {"glob": "/dev/ttyUSB*", "first": "/dev/ttyUSB0", "by-id": "/dev/serial/by-id/*"}
+        if self.spelling == "pair":
+            return {"paths": [{"path": "/dev/ttyUSB0"}, {"path": "/dev/ttyUSB1"}]}
+        if self.spelling == "mount":  # Only a privileged container can open such a file.
+            return {"paths": [{"path": "/dev/ttyUSB0", "type": "Mount"}]}
         if self.spelling in paths:
             return {"paths": [{"path": paths[self.spelling]} | placed]}
         vendor, product = (ZIGBEE if self.spelling == "zigbee" else FTDI).split(":")
@@ -60,6 +64,8 @@ class Entry(NamedTuple):
         return {
             "glob": True,
             "first": plug.minor == 0,
+            "mount": plug.minor == 0,
+            "pair": plug.minor < 2 and {0, 1} <= {other.minor for other in bus.plugs.values()},
             "by-id": plug == bus.alike(plug.label)[-1],
             "serial": serial == "A",
             "zigbee": ids == ZIGBEE,
@@ -287,7 +293,7 @@ class Machine(contextlib.AbstractContextManager):
         if not requests:
             return
         try:
-            pod = self.node.admit(requests, privileged)
+            pod = self.node.admit(requests, privileged, is_init=then == "initialises")
         except HardpointError as error:
             # A claim's device stays in its slice while it is prepared, and the next claim has to wait.
             is_prepared = any(pod.deleted and pod.through(DRA) for pod in self.node.pods.values())
@@ -348,7 +354,7 @@ class _Step(NamedTuple):
 
 
 _INDEX, _BOOL, _RARELY = range(8), (False, True), (False, False, False, True)
-_FATES = ("runs",) * 7 + ("pulls", "pulls", "is force-deleted")
+_FATES = ("runs",) * 7 + ("pulls", "pulls", "initialises", "is force-deleted")
 _BOTH = "agent", "kubelet"
 STEPS = {
     "wait": _Step(1, ("agent",), ((8, 8, 8, 700),)),

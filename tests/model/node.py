@@ -45,6 +45,7 @@ class Pod:
     name: str
     requests: list
     privileged: bool = False
+    is_init: bool = False  # Its container is an init container, which PodResources leaves out.
     deleted: bool = False  # from the API server, by force
     cdi_names: list = field(default_factory=list)  # of its claim
     is_prepared: bool = False
@@ -250,6 +251,9 @@ class Node:
         reply.pod_resources.add(name="coredns", namespace="kube-system")
         for pod in (pod for pod in self.pods.values() if not pod.deleted):
             container = reply.pod_resources.add(name=pod.name, namespace="default").containers.add(name="app")
+            if pod.is_init:
+                container.name = "later"
+                continue
             for request in pod.through(PLUGIN):
                 if request.response:
                     container.devices.add(resource_name=request.resource, device_ids=[request.device])
@@ -258,9 +262,9 @@ class Node:
                 container.dynamic_resources.add(claim_name=pod.name, claim_resources=claimed)
         return list(reply.pod_resources)
 
-    def admit(self, requests, privileged=False):
+    def admit(self, requests, privileged=False, is_init=False):
         """Gives the pod, whose container has yet to start. Raises HardpointError if the agent refuses it."""
-        pod = Pod(next(self._names), requests, privileged)
+        pod = Pod(next(self._names), requests, privileged, is_init)
         self.pods[pod.name] = pod
         try:
             for request in pod.through(PLUGIN):
@@ -294,7 +298,7 @@ class Node:
             return
         self.now += _START_SECONDS
         pod.started, pod.starts = self.now, pod.starts + 1
-        start_container(self.host, pod.name, started=self.now)
+        start_container(self.host, pod.name, started=self.now, mount_points=pod.files.mount_points)
         self.container_changes += 1
         self.oracle.started(pod)
 

@@ -253,11 +253,7 @@ class Oracle:
             self.check_reports()
 
     def check_containers(self):
-        """Only the kubelet can tell a new agent that a claim's pod has been deleted."""
-        pods = [pod for pod, _ in self._holders()]
-        if not self.node.kubelet_runs:
-            pods = [pod for pod in pods if not (pod.deleted and pod.through(DRA))]
-        reached = {pod: self._reached(pod) for pod in pods}
+        reached = {pod: self._reached(pod) for pod, _ in self._holders()}
         for pod, plugs in reached.items():
             for own, plug in self._files_now(pod):
                 assert plug in own.possibly(self._bus), f"{pod.name} reaches other hardware"
@@ -270,14 +266,15 @@ class Oracle:
         for resource, entry in self.config.items():
             matching = [plug for plug in self._bus.plugs.values() if entry.matches(plug, self._bus)]
             free = [plug for plug in matching if plug not in taken]
-            # A bundle has every match, so it is sure to be offered only if all are free.
-            units = len(free) if entry.spelling != "bundle" else bool(free) and free == matching
+            # These have every match in one device, which is sure to be offered only if all are free.
+            is_whole = entry.spelling in ("bundle", "pair")
+            units = (bool(free) and free == matching) if is_whole else len(free)
             assert self.node.room(resource) >= units * entry.count, f"{resource} keeps back {free}"
 
     def check_reports(self):
         faults = self.node.agent.snapshot.faults
         for pod, holding in self._holders():
-            if pod.deleted:
+            if pod.deleted or pod.is_init:  # The kubelet names no holder to report on.
                 continue
             kinds = {fault.kind for fault in faults if fault.holder.pod == pod.name}
             if not self.is_stale(pod):

@@ -16,16 +16,18 @@ class Files(NamedTuple):
 
     by_path: dict  # the numbers of each device file
     allowed: set  # the numbers that its cgroup lets it open
+    mount_points: list
 
 
 def device_files(runtime, host, cdi_dir, devices, cdi_names, privileged):
     """`devices` are the DeviceSpecs of its grants. Raises StartError."""
-    files = Files({}, set())
+    files = Files({}, set(), [])
     for device in devices:
         numbers = _RESOLVERS[runtime](host, device, privileged)
         if numbers and device.container_path not in files.by_path:  # The kubelet drops a repeated path.
             files.by_path[device.container_path] = numbers
-            files.allowed.add(numbers)
+            if privileged or "r" in device.permissions:
+                files.allowed.add(numbers)
     specs = cdi_devices(cdi_dir) if cdi_names else {}
     for name in cdi_names:
         if name not in specs:
@@ -33,6 +35,7 @@ def device_files(runtime, host, cdi_dir, devices, cdi_names, privileged):
         for mount in specs[name].get("mounts", ()):
             if not host.exists(mount["hostPath"]):
                 raise StartError(f"cannot mount {mount['hostPath']}")
+            files.mount_points.append(mount["containerPath"])
         for node in specs[name].get("deviceNodes", ()):
             numbers = (node["major"], node["minor"]) if "major" in node else _numbers(host, node["hostPath"])
             if numbers is None:

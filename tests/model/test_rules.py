@@ -29,10 +29,10 @@ RULES = {
     },
     "a link or a spec has a witness": {
         "kubelet.grant_files.link_target": lambda file: file.path,
-        "kubelet.grant_files._witness_mounts": lambda _: [],
+        "kubelet.grant_files._witness_mounts": lambda *_: [],
     },
     "the wrong hardware stops a container": {"core.derive.wrong_hardware": lambda _: ()},
-    "a deleted pod's containers need no names": {"core.faults._containers_of_deleted_pods": lambda *_: ()},
+    "a container shows its claim's files": {"core.state.State.containers_with_witness": lambda *_: set()},
     "twins go by their ports": {"core.promises.Promise.in_last_port": lambda _, hardware: hardware},
     "a stick is one pod's at a time": {"core.apply.sticks_in_plugs": lambda *_: {}},
     "a holder keeps its links": {"kubelet.grant_files._link_targets": _links_of_scanned_devices},
@@ -98,7 +98,7 @@ DAYS = {
         lambda api: [*two_sticks(api), ("reset_hub",)],
     ),
     "a hub reset under a pod that was force-deleted as it started": Day(
-        "a deleted pod's containers need no names",
+        "a container shows its claim's files",
         "reaches other hardware",
         lambda api: [
             *[("edit_entry", "one", Entry("glob", 1, api)), ("plug_or_unplug", "a")],
@@ -106,6 +106,28 @@ DAYS = {
             *[("plug_or_unplug", "b"), ("reset_hub",)],
         ],
         [DRA],
+    ),
+    "a hub reset under an init container": Day(
+        "the wrong hardware stops a container",
+        "reaches other hardware",
+        lambda api: [
+            *[("edit_entry", "one", Entry("glob", 1, api)), ("plug_or_unplug", "a")],
+            ("start_pod", 0, 0, None, False, False, "initialises"),
+            *[("plug_or_unplug", "b"), ("reset_hub",)],
+        ],
+    ),
+    "a hub reset under a container that has both sticks": Day(
+        "the wrong hardware stops a container",
+        "reaches other hardware",
+        lambda api: [("plug_or_unplug", "b"), *held(Entry("pair", 1, api)), ("reset_hub",)],
+    ),
+    "a hub reset under a mount": Day(
+        "a path is granted as its hardware",
+        "starts without its stick",
+        lambda api: [
+            *held(Entry("mount", 1, api), privileged=True),
+            *[("plug_or_unplug", "b"), ("reset_hub",), RESTART],
+        ],
     ),
     # A kubelet that has restarted since makes no call before a start.
     "a hub reset with no agent": Day(

@@ -163,7 +163,7 @@ class Recovery:
         await Executor(self._context.core, client, self._runtime, self._context.options.node_name).run()
 
     async def _tell_stopped(self, holder: Holder, message: str) -> None:
-        if why_no_api_server(self._context.options) or not holder.pod:
+        if why_no_api_server(self._context.options):
             return
         try:
             client = await asyncio.wait_for(self._context.connection.client.until(bool), _EVENT_SECONDS)

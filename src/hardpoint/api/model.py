@@ -17,6 +17,7 @@ from hardpoint.api.identity import Hardware as Hardware
 Api = Literal["device-plugin", "dra"]
 
 DRA_DRIVER = "dra.hardpoint"
+NO_ACCESS = "m"  # These permissions add nothing, since every container may mknod already.
 EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
 _DOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")

@@ -77,6 +77,11 @@ class ContainerRuntime:
             raise RpcError(f"asking the container runtime at {path}: {error}; check --cri-socket") from error
 
 
+def pod_of(container: wire.Container) -> tuple[str, str]:
+    """Its pod's namespace and name."""
+    return container.labels["io.kubernetes.pod.namespace"], container.labels["io.kubernetes.pod.name"]
+
+
 def created_at(container: wire.Container) -> float:
     """In seconds after boot."""
     return uptime() - (time.time() - container.created_at / 1e9)

@@ -20,10 +20,10 @@ from hardpoint._util.errors import HardpointError
 from hardpoint._util.state import StateError, StateFile
 from hardpoint.api.identity import DeviceFile, Hardware
 from hardpoint.core.allocations import Allocation, Holder, Phase
+from hardpoint.core.claim_holders import unlisted_holders
 from hardpoint.core.claims import ClaimRecord
 from hardpoint.core.cordons import CordonRecord
 from hardpoint.core.events import Restored
-from hardpoint.core.holders import unlisted_holders
 from hardpoint.core.promises import EarlierFile, Promise
 from hardpoint.core.snapshot import Snapshot
 from hardpoint.loop import CoreLoop

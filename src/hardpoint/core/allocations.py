@@ -211,6 +211,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         keeps_time = self.phase is Phase.UNLISTED and phase is Phase.TERMINATING
         return replace(self, phase=phase, since=self.since if keeps_time else now)
 
+    def after_absence(self, asked_at: float, now: float) -> "Allocation":
+        """A list that was asked for at that time does not have it."""
+        confirmed = asked_at >= self.since + CONFIRM_SECONDS
+        return self.after(Fact.STILL_ABSENT if confirmed else Fact.ABSENT, now)
+
     def is_of_same_pod(self, other: "Allocation") -> bool:
         if self.pod_uids and other.pod_uids:
             return not self.pod_uids.isdisjoint(other.pod_uids)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from hardpoint.core import baselines, events, holders
+from hardpoint.core import baselines, claim_holders, events, holders
 from hardpoint.core.allocations import Allocation, Fact, Phase
 from hardpoint.core.binding import with_scans
 from hardpoint.core.catalog import History
 from hardpoint.core.cordons import Cordons
-from hardpoint.core.promises import follow, sticks_in_plugs, with_stick
+from hardpoint.core.following import follow, sticks_in_plugs, with_stick
 from hardpoint.core.state import State
 
 
@@ -64,7 +64,7 @@ def _changed_by(state: State, event: events.Event, now: float) -> State:
                 state, lambda held: held.after(Fact.REFUSED, now) if held.claim_uid == claim_uid else held
             )
         case events.ClaimsRead():
-            return _with_adopted_bound(holders.after_claims(state, event, now), now)
+            return _with_adopted_bound(claim_holders.after_claims(state, event, now), now)
         case events.AttachmentsRead():
             return _with_adopted_bound(holders.after_attachments(state, event, now), now)
         case events.FilesRead():
@@ -73,7 +73,7 @@ def _changed_by(state: State, event: events.Event, now: float) -> State:
             return _each_allocation(state, lambda allocation: _with_files(allocation, event, sticks, now))
         case events.ContainersRead():
             state = replace(state, containers=event)
-            return _each_allocation(state, lambda allocation: _without_unused_files(allocation, event))
+            return _each_allocation(state, lambda allocation: _without_unused_files(state, allocation))
         case events.AddressesFound(addresses):
             return replace(state, lifelines=tuple(sorted({*state.lifelines, *addresses})))
         case events.FilesWritten(failures):
@@ -173,13 +173,15 @@ def _with_files(
     return allocation.with_promises(follow(allocation.promises, event.reading, now, sticks), now)
 
 
-def _without_unused_files(allocation: Allocation, event: events.ContainersRead) -> Allocation:
+def _without_unused_files(state: State, allocation: Allocation) -> Allocation:
     """Forgets the earlier files that no running container has. An unseen restart is not assumed."""
+    event = state.containers
     pods_known = allocation.holders and all(holder.pod_uid for holder in allocation.holders)
     is_fresh = event.asked_at >= allocation.files_settle_at
     if event.started is None or not (allocation.has_earlier_files and pods_known and is_fresh):
         return allocation
     containers = allocation.containers or {key for key in event.started if key[0] in allocation.pod_uids}
+    containers |= state.containers_with_witness(allocation)
     starts = [event.started[key] for key in containers if key in event.started]
     promises = []
     for promise in allocation.promises:

@@ -16,7 +16,8 @@ from hardpoint.core.allocations import Allocation
 from hardpoint.core.catalog import Catalog
 from hardpoint.core.claims import ClaimRecord
 from hardpoint.core.events import RecordedGrant
-from hardpoint.core.promises import Promise, follow_provider, link_for, moved_to, promises_for
+from hardpoint.core.links import link_for
+from hardpoint.core.promises import Promise, follow_provider, moved_to, promises_for
 from hardpoint.core.snapshot import Offer
 from hardpoint.core.state import State
 

@@ -12,8 +12,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hardpoint.api.model import Device, Mount, NetworkData, Sandbox, short_hash
+from hardpoint.core.links import OWN_MOUNTS
 
-_GUARD = "/run/hardpoint/sandbox-"
+_GUARD = f"{OWN_MOUNTS}/sandbox-"
 
 
 class Claimed(Struct, frozen=True, omit_defaults=True):

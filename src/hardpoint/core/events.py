@@ -13,7 +13,7 @@ from hardpoint.api.provider import Provider
 from hardpoint.core.allocations import Allocation, ContainerKey, Holder, PodName
 from hardpoint.core.claims import AttachOutcome, ClaimRecord
 from hardpoint.core.cordons import CordonRecord, Located
-from hardpoint.core.promises import FileReading
+from hardpoint.core.following import FileReading
 from hardpoint.core.snapshot import Baseline, NodeWarning
 
 
@@ -168,6 +168,7 @@ class ContainersRead(Event, frozen=True):
     asked_at: float
     # When each running container started. It is None if the agent's /proc is not the node's.
     started: Mapping[ContainerKey, float] | None
+    witnesses: Mapping[ContainerKey, frozenset[str]] = EMPTY  # the names of those that each has mounted
 
 
 class FilesWritten(Event, frozen=True):

@@ -90,19 +90,10 @@ def _is_stale(state: State, allocation: Allocation, holder: Holder) -> bool:
 def wrong_hardware(state: State) -> Iterator[WrongHardware]:
     for allocation in state.all_allocations:
         if allocation.ours and allocation.has_earlier_files:
-            containers = allocation.containers or _containers_of_deleted_pods(state, allocation)
+            known = {(pod_uid, name) for pod_uid, name in allocation.containers if pod_uid}
+            containers = known | state.containers_with_witness(allocation)
             for promise in allocation.promises:
                 yield from _through_promise(allocation, promise, containers)
-
-
-def _containers_of_deleted_pods(state: State, allocation: Allocation) -> set[ContainerKey]:
-    """A pod can be force-deleted before the kubelet has said which containers have its claim. Any may."""
-    record = (state.claims or {}).get(allocation.claim_uid)
-    deleted = set() if allocation.is_active else allocation.pod_uids
-    if record and state.pods_first_seen:  # That is empty until the kubelet has listed its pods.
-        unlisted = (name for name in record.pods if (record.namespace, name) not in state.pods_first_seen)
-        deleted |= {record.pods[name] for name in unlisted} & allocation.pod_uids
-    return {key for key in state.containers.started or () if key[0] in deleted}
 
 
 def _through_promise(
@@ -110,12 +101,10 @@ def _through_promise(
 ) -> Iterator[WrongHardware]:
     nodes = (node for node in allocation.grant.nodes if node.host_path == promise.source)
     path = next((node.target for node in nodes), promise.path)
-    holders = {holder.pod_uid: holder for holder in allocation.holders}
     began = -math.inf
     for old in promise.earlier:
         until = math.inf if old.until is None else old.until
         if old.taken:
             for container in containers:
-                if container[0]:
-                    yield WrongHardware(holders[container[0]], container, path, (began, until))
+                yield WrongHardware(allocation.device, allocation.api, container, path, (began, until))
         began = until

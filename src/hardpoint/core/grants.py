@@ -16,12 +16,12 @@ from hardpoint.api.conditions import Kind
 from hardpoint.api.model import Device, Grant, merge
 from hardpoint.core.allocations import ADMISSION_SECONDS, Allocation, Phase
 from hardpoint.core.binding import bind, links_for, request_grant, with_links
+from hardpoint.core.claim_holders import unlisted_holders
 from hardpoint.core.claims import Claimed, ClaimRecord
 from hardpoint.core.derive import while_admitting
 from hardpoint.core.events import Granted
 from hardpoint.core.exclusivity import clash, is_contested
 from hardpoint.core.faults import why_missing
-from hardpoint.core.holders import unlisted_holders
 from hardpoint.core.names import name_of, name_of_allocation
 from hardpoint.core.offers import Excuse, build_offers, is_in_the_way, who_has
 from hardpoint.core.snapshot import Offer, Snapshot

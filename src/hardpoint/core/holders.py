@@ -1,4 +1,4 @@
-"""Turns what the kubelet, the claims' records and the attachments say into facts about allocations.
+"""Turns what the kubelet and the attachments say into facts about allocations.
 
 Nothing announces who a grant was for, or that a pod has ended. PodResources has pods' names, the checkpoint
 has their UIDs, and each may lag behind the other. So each answer is matched against the allocations, which
@@ -7,12 +7,12 @@ then are listed or absent. A holder that no allocation explains is adopted, with
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hardpoint.api.model import dra_device_name
+from hardpoint.core import claim_holders
 from hardpoint.core.allocations import (
     ADMISSION_SECONDS,
     CONFIRM_SECONDS,
@@ -24,15 +24,7 @@ from hardpoint.core.allocations import (
     PodName,
 )
 from hardpoint.core.binding import with_recorded_grant
-from hardpoint.core.claims import Claimed, ClaimRecord
-from hardpoint.core.events import (
-    AttachmentsRead,
-    ClaimInUse,
-    ClaimsRead,
-    GivenAgain,
-    KubeletAsked,
-    RecordedGrant,
-)
+from hardpoint.core.events import AttachmentsRead, GivenAgain, KubeletAsked, RecordedGrant
 from hardpoint.core.state import State
 
 
@@ -61,7 +53,7 @@ def after_asking(state: State, event: KubeletAsked, now: float) -> State:
         recorded = {((grant.resource, id), grant.pod_uid) for grant in grants for id in grant.ids}
         state = replace(state, ended=state.ended & recorded)
     by_plugin = _PluginMatcher(state, event, now).allocations()
-    return state.with_allocations([*by_plugin, *_claims_as_listed(state, event, now)])
+    return state.with_allocations([*by_plugin, *claim_holders.as_listed(state, event, now)])
 
 
 class _PluginMatcher:
@@ -167,12 +159,7 @@ class _PluginMatcher:
         awaits_admission = allocation.kubelet != self._event.kubelet and not (listed and listed.synced)
         if still_recorded and awaits_admission and allocation.phase is not Phase.GRANTED:
             return allocation
-        return _absent(allocation, self._event.asked_at, self._now)
-
-
-def _absent(allocation: Allocation, asked_at: float, now: float) -> Allocation:
-    confirmed = asked_at >= allocation.since + CONFIRM_SECONDS
-    return allocation.after(Fact.STILL_ABSENT if confirmed else Fact.ABSENT, now)
+        return allocation.after_absence(self._event.asked_at, self._now)
 
 
 def _mentions(event: KubeletAsked) -> dict[DeviceKey, _Mention]:
@@ -222,114 +209,6 @@ def after_given_again(state: State, event: GivenAgain, now: float) -> State:
         return let_go.after(Fact.GIVEN_AGAIN, now)
 
     return state.with_allocations(map(updated, state.all_allocations))
-
-
-def _claims_as_listed(state: State, event: KubeletAsked, now: float) -> Iterator[Allocation]:
-    """A claim's record holds its devices. The kubelet's list adds names, and stands in for a lost one."""
-    known = [allocation for allocation in state.all_allocations if allocation.api == "dra"]
-    if event.listed is None or event.asked_at < state.claims_changed_at:
-        yield from known
-        return
-    uses = _uses_by_device(state, event.listed.claims)
-    for allocation in known:
-        record = (state.claims or {}).get(allocation.claim_uid)
-        listed = uses.get(_claim_key(allocation.holders[0]), [])
-        is_unprepared = allocation.claim_uid and not (record or allocation.is_active)
-        is_being_prepared = allocation.phase is Phase.GRANTED and not record
-        if allocation.phase is Phase.DETACHING or is_unprepared or is_being_prepared:
-            yield allocation
-        elif listed:
-            yield _with_claim_holders(allocation, record, listed).after(Fact.LISTED, now)
-        elif record:
-            yield _with_claim_holders(allocation, record, [])
-        else:
-            yield _absent(allocation, event.asked_at, now)
-    for key in uses.keys() - {_claim_key(allocation.holders[0]) for allocation in known}:
-        holders = tuple(uses[key])
-        yield Allocation(*holders[0].device, "dra", Phase.RUNNING, now, holders=holders, bound=False)
-
-
-def _claim_key(holder: Holder) -> tuple[DeviceKey, str, str]:
-    return holder.device, holder.namespace, holder.claim
-
-
-def _uses_by_device(
-    state: State, uses: Sequence[ClaimInUse]
-) -> Mapping[tuple[DeviceKey, str, str], list[Holder]]:
-    devices = {dra_device_name(*device): device for device in state.allocations} if uses else {}
-    if any(use.device_name not in devices for use in uses):
-        offered = ((name, id) for name, offer in state.catalog.offers.items() for id in offer.devices)
-        devices |= {dra_device_name(*device): device for device in offered}
-    grouped = defaultdict(list)
-    for use in uses:
-        if use.device_name in devices:
-            holder = Holder(
-                *devices[use.device_name], "dra", use.namespace, use.pod, use.container, use.claim
-            )
-            grouped[_claim_key(holder)].append(holder)
-    return grouped
-
-
-def _with_claim_holders(
-    allocation: Allocation, record: ClaimRecord | None, listed: Sequence[Holder]
-) -> Allocation:
-    uids = record.pods if record else {holder.pod: holder.pod_uid for holder in allocation.holders}
-    holders = tuple(dict.fromkeys(replace(holder, pod_uid=uids.get(holder.pod, "")) for holder in listed))
-    if holders or record is None:
-        return replace(allocation, holders=holders, other_containers=())
-    # The kubelet forgets a force-deleted pod, whose containers may still run.
-    containers = {holder.container for holder in allocation.holders if holder.container}
-    others = tuple(sorted(containers.union(allocation.other_containers)))
-    return replace(allocation, holders=unlisted_holders(record, allocation.device), other_containers=others)
-
-
-def unlisted_holders(record: ClaimRecord, device: DeviceKey) -> tuple[Holder, ...]:
-    """A claim's holders, for as long as the kubelet lists no container with it."""
-    uids = list(record.pods.values()) or [""]
-    return tuple(Holder(*device, "dra", record.namespace, claim=record.name, pod_uid=uid) for uid in uids)
-
-
-def after_claims(state: State, event: ClaimsRead, now: float) -> State:
-    unexplained = {
-        (uid, claimed.request, claimed.device): claimed
-        for uid, record in event.records.items()
-        for claimed in record.devices
-    }
-    allocations = []
-    for allocation in state.all_allocations:
-        key = allocation.claim_uid, allocation.request, allocation.device
-        if key in unexplained:
-            del unexplained[key]
-            record = event.records[allocation.claim_uid]
-            listed = [holder for holder in allocation.holders if holder.pod]
-            allocation = _with_claim_holders(allocation, record, listed).after(Fact.LISTED, now)
-        elif allocation.claim_uid and allocation.claim_uid not in event.unrecorded:
-            allocation = allocation.after(Fact.UNPREPARED, now)
-        allocations.append(allocation)
-    for (uid, _, _), claimed in unexplained.items():
-        _adopt_claimed(allocations, uid, event.records[uid], claimed, now)
-    if event.records != state.claims:
-        state = replace(state, claims=event.records, claims_changed_at=now)
-    return state.with_allocations(allocations)
-
-
-def _adopt_claimed(
-    allocations: list[Allocation], uid: str, record: ClaimRecord, claimed: Claimed, now: float
-) -> None:
-    """An allocation that was known from the kubelet's list alone becomes the record's."""
-    adopted = Allocation(*claimed.device, "dra", Phase.RUNNING, now, bound=False)
-    for index, allocation in enumerate(allocations):
-        is_listed_only = allocation.api == "dra" and not allocation.claim_uid
-        if is_listed_only and _claim_key(allocation.holders[0]) == (
-            claimed.device,
-            record.namespace,
-            record.name,
-        ):
-            adopted = allocations.pop(index).after(Fact.LISTED, now)
-            break
-    listed = [holder for holder in adopted.holders if holder.pod]
-    adopted = replace(adopted, claim_uid=uid, request=claimed.request, admin=claimed.admin)
-    allocations.append(_with_claim_holders(adopted, record, listed))
 
 
 def after_attachments(state: State, event: AttachmentsRead, now: float) -> State:

@@ -71,7 +71,7 @@ def _awaits_admission(state: State, allocation: Allocation, now: float) -> bool:
 
 def _is_counted(allocation: Allocation) -> bool:
     """Whether the scheduler is sure to be subtracting its pod."""
-    is_listed = allocation.phase is Phase.RUNNING and any(holder.container for holder in allocation.holders)
+    is_listed = allocation.phase is Phase.RUNNING and any(holder.pod for holder in allocation.holders)
     return is_listed or allocation.phase is Phase.GRANTED
 
 

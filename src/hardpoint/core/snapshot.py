@@ -141,7 +141,8 @@ class Fault(Struct, frozen=True, order=True):
 class WrongHardware(Struct, frozen=True, order=True):
     """A running container with a device file that has come to lead to hardware that it was not given."""
 
-    holder: Holder
+    device: DeviceKey
+    api: Api
     container: ContainerKey
     path: str  # in the container
     started_between: tuple[float, float]  # A container that started at another time has another file.

@@ -11,12 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hardpoint.api.model import EMPTY, Attachment
-from hardpoint.core.allocations import Allocation, Allocations, DeviceKey, Phase, PodName
+from hardpoint.core.allocations import Allocation, Allocations, ContainerKey, DeviceKey, Phase, PodName
 from hardpoint.core.baselines import Expectations
 from hardpoint.core.catalog import Catalog
 from hardpoint.core.claims import AttachOutcome, ClaimRecord
 from hardpoint.core.cordons import Cordons
 from hardpoint.core.events import ContainersRead
+from hardpoint.core.links import witness_name
 from hardpoint.core.promises import Promise
 from hardpoint.core.snapshot import Baseline
 
@@ -85,6 +86,17 @@ class State(Struct, frozen=True, dict=True):
         if self.containers.asked_at < allocation.since:
             return None
         return any(uid in allocation.pod_uids for uid, _ in self.containers.started or ())
+
+    def containers_with_witness(self, allocation: Allocation) -> set[ContainerKey]:
+        """Those whose mounts show an earlier file of its claim.
+
+        The kubelet's list would not do, since it has no init container and no force-deleted pod.
+        """
+        if not allocation.claim_uid:
+            return set()
+        earlier = (old.file for promise in allocation.promises for old in promise.earlier)
+        wanted = {witness_name(allocation.claim_uid, file) for file in earlier}
+        return {container for container, names in self.containers.witnesses.items() if names & wanted}
 
     def is_attached(self, allocation: Allocation) -> bool:
         """Whether its device is in its pod's sandbox, or has yet to come back from there."""

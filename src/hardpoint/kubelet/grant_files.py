@@ -8,7 +8,7 @@ agent runs.
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,20 +16,25 @@ from msgspec.structs import replace
 from hardpoint._util.errors import HardpointError
 from hardpoint.api.conditions import Kind
 from hardpoint.api.identity import DeviceFile
-from hardpoint.api.model import Device, DeviceNode, Grant, Mount, merge, short_hash
+from hardpoint.api.model import NO_ACCESS, Device, DeviceNode, Grant, Mount, merge, short_hash
 from hardpoint.clients import cdi_names
 from hardpoint.clients.cdi_names import Use
 from hardpoint.core.allocations import Allocation
 from hardpoint.core.claims import ClaimRecord, sandbox_guard
-from hardpoint.core.promises import Promise, is_numbered, link_for, link_target, path_in_container
+from hardpoint.core.links import (
+    OWN_MOUNTS,
+    is_numbered,
+    link_for,
+    link_target,
+    path_in_container,
+    witness_name,
+)
+from hardpoint.core.promises import Promise
 from hardpoint.core.snapshot import Offer, Snapshot
 from hardpoint.kubelet import cdi
 from hardpoint.linux.host import Host
 
-# Every container may mknod already. So numbers that went out of date while no agent ran open nothing.
-_NO_ACCESS = "m"
 _SERIES_IN_ADVANCE = 32  # A container that gets a later path of a series has its spec a moment later.
-_WITNESSES = "/run/hardpoint/witness-"
 
 
 def cdi_use(allocation: Allocation, node: DeviceNode, links: str) -> Use | None:
@@ -108,6 +113,7 @@ def _edits_in_advance(
     """For each name that an Allocate could give under `owner: container`.
 
     The grant has the file as usual too, which is what gives access. CDI only replaces it with the user's own.
+    So numbers that went out of date while no agent ran open nothing.
     """
     resource = offer.resource.name
     nodes = {(node.series, node.host_path) for device in present for node in device.grant.nodes}
@@ -121,7 +127,7 @@ def _edits_in_advance(
                 placed[source, target] = node
     for (source, target), node in placed.items():
         name = cdi_names.device_name(Use.OWNER, resource, source, target)
-        yield name, _edits_or_none(Grant((DeviceNode(node.host_path, target, _NO_ACCESS),)), host, owned=True)
+        yield name, _edits_or_none(Grant((DeviceNode(node.host_path, target, NO_ACCESS),)), host, owned=True)
 
 
 def _edits_of_holder(allocation: Allocation, host: Host, links: str) -> dict[str, cdi.Edits]:
@@ -140,7 +146,7 @@ def _edits_of_holder(allocation: Allocation, host: Host, links: str) -> dict[str
         elif use is Use.NUMBER and grant.nodes[0].target == node.target:
             edits[name] = cdi.NO_EDITS
         else:
-            node_alone = Grant((replace(grant.nodes[0], permissions=_NO_ACCESS),))
+            node_alone = Grant((replace(grant.nodes[0], permissions=NO_ACCESS),))
             edits[name] = _edits_or_none(node_alone, host, allocation.owned)
     return edits
 
@@ -154,21 +160,25 @@ def _edits_or_none(grant: Grant, host: Host, owned: bool) -> cdi.Edits:
 
 def _present_grant(grant: Grant, allocations: Sequence[Allocation], host: Host) -> Grant | None:
     """The grant with each promised file where it is now, and that file's witness; None if one is away."""
-    promises = {promise.source: promise for allocation in allocations for promise in allocation.promises}
-    nodes, witnesses = [], []
-    for node in grant.nodes:
-        promise = promises.get(node.host_path)
-        if promise and _must_wait(promise, host):
-            return None
-        if promise and promise.moves and promise.last:
-            node = DeviceNode(
-                promise.last.path, path_in_container(node.target, promise.last), node.permissions
-            )
-            witnesses += _witness_mounts(promise.last)
-        elif promise:
-            node = DeviceNode(promise.path, node.target, node.permissions)
-        nodes.append(node)
-    return replace(grant, nodes=tuple(nodes), mounts=(*grant.mounts, *dict.fromkeys(witnesses)))
+    promised = {promise.source: promise for allocation in allocations for promise in allocation.promises}
+    promises = {source: promised[source] for source in grant.host_paths if source in promised}
+    if any(_must_wait(promise, host) for promise in promises.values()):
+        return None
+    moved = {source: promise.last for source, promise in promises.items() if promise.moves and promise.last}
+
+    def present_node(node: DeviceNode) -> DeviceNode:
+        file, promise = moved.get(node.host_path), promises.get(node.host_path)
+        if file:
+            return DeviceNode(file.path, path_in_container(node.target, file), node.permissions)
+        return DeviceNode(promise.path, node.target, node.permissions) if promise else node
+
+    def present_mount(mount: Mount) -> Mount:
+        file = moved.get(mount.host_path)
+        return Mount(file.path, mount.target, mount.read_only) if file else mount
+
+    witnesses = _witness_mounts(allocations[0].claim_uid, moved.values())
+    mounts = (*map(present_mount, grant.mounts), *witnesses)
+    return replace(grant, nodes=tuple(map(present_node, grant.nodes)), mounts=mounts)
 
 
 def _must_wait(promise: Promise, host: Host) -> bool:
@@ -176,9 +186,10 @@ def _must_wait(promise: Promise, host: Host) -> bool:
     return promise.away and (promise.moves or not promise.path or host.exists(promise.path))
 
 
-def _witness_mounts(file: DeviceFile) -> list[Mount]:
+def _witness_mounts(claim_uid: str, files: Iterable[DeviceFile]) -> list[Mount]:
     """The runtime starts no container whose spec mounts a file that has gone."""
-    return [Mount(f"{file.witness}/uevent", _WITNESSES + short_hash(file.witness))] if file.witness else []
+    witnesses = {witness_name(claim_uid, file): file.witness for file in files if file.witness}
+    return [Mount(f"{witness}/uevent", f"{OWN_MOUNTS}/{name}") for name, witness in witnesses.items()]
 
 
 def write_for_claim(snapshot: Snapshot, uid: str, record: ClaimRecord, host: Host, cdi_dir: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 # The kubelet mounts a termination log into each container, from a directory with the pod's UID and its name.
 _TERMINATION_LOG = re.compile(r"^\S+ \S+ \S+ \S*/pods/([^/ ]+)/containers/([^/ ]+)/", re.MULTILINE)
+_MOUNT_POINT = re.compile(r"^(?:\S+ ){4}(\S+)", re.MULTILINE)
 _CONTAINER_ID = re.compile("[0-9a-f]{64}")
 # The process has ended or is a zombie, or a security module hides it for good.
 _NO_SUCH_PROCESS = (errno.ENOENT, errno.ESRCH, errno.EINVAL, errno.ENODEV, errno.EACCES, errno.EPERM)
@@ -22,22 +23,29 @@ class Process(NamedTuple):
     pid: str
 
 
-def running_containers(host_root: str) -> dict[tuple[str, str], Process] | None:
-    """By pod UID and container name: each one's first process. None if this /proc is not a node's."""
+class Container(NamedTuple):
+    process: Process  # its first
+    mount_points: tuple[str, ...]
+
+
+def running_containers(host_root: str) -> dict[tuple[str, str], Container] | None:
+    """By pod UID and container name. None if this /proc is not a node's."""
     by_cgroup = defaultdict(list)
     for pid in _pids(host_root):
         cgroup = _read(host_root, pid, "cgroup")
         if _CONTAINER_ID.search(cgroup):
             by_cgroup[cgroup].append(pid)
-    containers: dict[tuple[str, str], Process] = {}
+    containers: dict[tuple[str, str], Container] = {}
     for pids in by_cgroup.values():
         processes = sorted(filter(None, (_process(host_root, pid) for pid in pids)))
         mount_tables = (_read(host_root, process.pid, "mountinfo") for process in processes)
-        log = _TERMINATION_LOG.search(next(filter(None, mount_tables), ""))
+        mount_table = next(filter(None, mount_tables), "")
+        log = _TERMINATION_LOG.search(mount_table)
         if log:
             key = log[1], log[2]
-            containers[key] = min(processes[0], containers.get(key, processes[0]))
-    is_a_containers_own = any(process.pid == "1" for process in containers.values())
+            container = Container(processes[0], tuple(_MOUNT_POINT.findall(mount_table)))
+            containers[key] = min(container, containers.get(key, container))
+    is_a_containers_own = any(container.process.pid == "1" for container in containers.values())
     return None if is_a_containers_own or not by_cgroup else containers
 
 

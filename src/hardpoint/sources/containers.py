@@ -5,6 +5,7 @@ from collections.abc import Collection
 from hardpoint._util.aio import in_daemon_thread, reconcile
 from hardpoint.core.allocations import Allocation, Phase
 from hardpoint.core.events import ContainersRead
+from hardpoint.core.links import witnesses_among
 from hardpoint.core.snapshot import Snapshot
 from hardpoint.linux.containers import Process, is_running, running_containers
 from hardpoint.linux.host import uptime
@@ -21,10 +22,13 @@ def depends_on_containers(allocation: Allocation) -> bool:
 
 def read_containers(host_root: str, now: float) -> tuple[ContainersRead, dict[tuple[str, str], Process]]:
     """Blocks, and raises OSError. Also gives each container's first process."""
-    processes = running_containers(host_root)
-    if processes is None:
+    containers = running_containers(host_root)
+    if containers is None:
         return ContainersRead(now, None), {}
-    return ContainersRead(now, {key: process.started for key, process in processes.items()}), processes
+    processes = {key: container.process for key, container in containers.items()}
+    started = {key: process.started for key, process in processes.items()}
+    witnesses = {key: witnesses_among(container.mount_points) for key, container in containers.items()}
+    return ContainersRead(now, started, witnesses), processes
 
 
 def open_questions(snapshot: Snapshot) -> frozenset[tuple[float, float, frozenset[str]]]:

@@ -11,7 +11,7 @@ from hardpoint.api.identity import DeviceFile
 from hardpoint.config import Options
 from hardpoint.core.allocations import Allocation
 from hardpoint.core.events import FilesRead
-from hardpoint.core.promises import FileQuery, FileReading, query_for
+from hardpoint.core.following import FileQuery, FileReading, query_for
 from hardpoint.linux.host import Host, awaits_udev, root_of, uptime
 from hardpoint.loop import CoreLoop
 from hardpoint.sources.host_watch import UDEV_POLL_SECONDS, HostWatch

@@ -24,7 +24,7 @@ from hardpoint.clients.proto.podresources_pb2 import PodResources
 from hardpoint.config import Options
 from hardpoint.core.allocations import CONFIRM_SECONDS, Holder, Phase
 from hardpoint.core.events import Checkpoint, ClaimInUse, KubeletAsked, PodList, RecordedGrant
-from hardpoint.core.promises import split_target
+from hardpoint.core.links import split_target
 from hardpoint.core.snapshot import Snapshot
 from hardpoint.linux.host import Host, uptime, watch_set_for
 from hardpoint.loop import CoreLoop

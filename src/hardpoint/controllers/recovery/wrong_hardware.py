@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Coroutine
 
 from hardpoint._util.aio import Backoff, reconcile
-from hardpoint.clients.cri import ContainerRuntime, created_at
+from hardpoint.clients.cri import ContainerRuntime, created_at, pod_of
 from hardpoint.core.allocations import Holder
 from hardpoint.core.snapshot import WrongHardware
 from hardpoint.loop import CoreLoop
@@ -53,10 +53,12 @@ class WrongHardwareStopper:
             if case is None:  # It has restarted by itself.
                 continue
             await self._runtime.stop(container.id, grace_seconds=0)
-            own = self._core.snapshot.value.name_of(*case.holder.device)
+            own = self._core.snapshot.value.name_of(*case.device)
+            # The kubelet may have named no pod for it, but the runtime always can.
+            holder = Holder(*case.device, case.api, *pod_of(container), name, pod_uid=pod_uid)
             message = (
-                f"{case.holder.resource}: stopped container {name}, since its {case.path} has come to lead "
+                f"{holder.resource}: stopped container {name}, since its {case.path} has come to lead "
                 f"to other hardware. It starts again only with its own: {own}"
             )
-            log.warning("%s: %s", case.holder, message)
-            self._tasks.create_task(self._tell(case.holder, message))
+            log.warning("%s: %s", holder, message)
+            self._tasks.create_task(self._tell(holder, message))

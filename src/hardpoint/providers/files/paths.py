@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hardpoint._util.shapes import PathOrEmpty, shape
 from hardpoint.api.hardware import hardware_at, hardware_of
-from hardpoint.api.model import DeviceNode, Grant, Mount
+from hardpoint.api.model import NO_ACCESS, DeviceNode, Grant, Mount
 from hardpoint.linux.devfs import device_files, is_utf8
 from hardpoint.linux.globs import SYNTAX, compile_glob
 from hardpoint.linux.host import Host
@@ -94,13 +94,15 @@ def path_unit(
         problem = _problem(spec, match, host, cdi) or problem
         path = match if is_utf8(match) else _shown(match)
         target = container_path(spec.mount_path, path)
-        if spec.type == "Mount":
-            mounts.append(Mount(path, target, spec.read_only))
+        file = look.finder.identify(path) if look.follows_paths else None
+        moves = bool(file and file.hardware)
+        if spec.type != "Mount":
+            nodes.append(DeviceNode(path, target, spec.permissions or "mrw", moves))
+        elif moves:
+            # A mount cannot follow its hardware. A device file with no access gives just what it would.
+            nodes.append(DeviceNode(path, target, NO_ACCESS, moves))
         else:
-            file = look.finder.identify(path) if look.follows_paths else None
-            nodes.append(
-                DeviceNode(path, target, spec.permissions or "mrw", moves=bool(file and file.hardware))
-            )
+            mounts.append(Mount(path, target, spec.read_only))
     grant = Grant(tuple(nodes), tuple(mounts))
     hardware = hardware_of(grant, host, shared)
     if exclusive:

@@ -62,6 +62,14 @@ class Offer(Struct, frozen=True, dict=True):
         return index
 
     @cached_property
+    def replicas(self) -> dict[tuple[str, ...], list[Device]]:
+        """The devices by the host paths that they grant, in the order of those."""
+        index: dict[tuple[str, ...], list[Device]] = {}
+        for device in self.resource.devices:
+            index.setdefault(device.grant.host_paths, []).append(device)
+        return {paths: index[paths] for paths in sorted(index)}
+
+    @cached_property
     def ids_in_slices(self) -> dict[str, str]:
         """By each device's name in a ResourceSlice."""
         return {dra_device_name(self.resource.name, id): id for id in self.devices}

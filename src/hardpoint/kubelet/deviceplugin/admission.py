@@ -93,9 +93,8 @@ class Admissions:
             if now < allocation.admitting_until and allocation.resource != offer.resource.name
             for piece in allocation.hardware
         }
-        available = [id for id in choice.available_deviceIDs if id not in offer.statuses]
         required, size = choice.must_include_deviceIDs, choice.allocation_size
-        return prefer(offer.devices, available, required, size, beside, state.attachments)
+        return prefer(offer, choice.available_deviceIDs, required, size, beside, state.attachments)
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> wire.ContainerAllocateResponse:
         """Raises HardpointError."""

@@ -2,17 +2,18 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
-from hardpoint.api.model import Device, Hardware, natural_order
+from hardpoint.api.model import Device, Hardware
+from hardpoint.core.snapshot import Offer
 
 HostPaths = tuple[str, ...]  # The replicas of one physical device grant the same host paths.
 Groups = dict[Hardware, list[str]]  # The IDs of the free functions in each IOMMU group.
 
 
 def prefer(
-    devices: Mapping[str, Device],
-    available: Sequence[str],
+    offer: Offer,
+    available: Iterable[str],
     required: Sequence[str],
     size: int,
     beside: Collection[Hardware] = (),
@@ -23,12 +24,15 @@ def prefer(
     `beside` is what the container has just been given of other resources. `lent` are the IDs of devices that
     have not been taken back from their last pods.
     """
-    required = list(dict.fromkeys(required))
+    devices, required = offer.devices, list(dict.fromkeys(required))
     begun = [devices[device_id] for device_id in required if device_id in devices]
-    free_ids = (devices.keys() & available) - set(required)
-    free = [devices[device_id] for device_id in sorted(free_ids, key=natural_order)]
+    free_ids = set(available).difference(required, offer.statuses)
     wanted = size - len(required)
-    if free and all("bondCard" in device.attributes for device in free):
+    first = next((device for device in devices.values() if device.id in free_ids), None)
+    if first is None or not (_is_function(first) or "bondCard" in first.attributes):
+        return required + _spread_replicas(begun, free_ids, wanted, offer)
+    free = [device for device in devices.values() if device.id in free_ids]
+    if all("bondCard" in device.attributes for device in free):
         return required + _spread_bond(begun, free, wanted)
     # The other devices do not count, since a holder's ID that has left the config is listed with no hardware.
     if all(_is_function(device) for device in (*begun, *free)):
@@ -42,8 +46,7 @@ def prefer(
             rest = [device for device in free if (device.id in away) == is_away and device.id not in chosen]
             chosen += _pack_functions(begun, rest, wanted - len(chosen))
         return required + chosen
-    replicas = Counter(device.grant.host_paths for device in devices.values())
-    return required + _spread_replicas(begun, free, wanted, replicas)
+    return required + _spread_replicas(begun, free_ids, wanted, offer)
 
 
 def _spread_bond(begun: Sequence[Device], free: Sequence[Device], wanted: int) -> list[str]:
@@ -62,29 +65,34 @@ def _spread_bond(begun: Sequence[Device], free: Sequence[Device], wanted: int) -
     return [member.id for member in members[len(begun) :]]
 
 
-def _spread_replicas(
-    begun: Sequence[Device], free: Sequence[Device], wanted: int, replicas: Mapping[HostPaths, int]
-) -> list[str]:
+def _spread_replicas(begun: Sequence[Device], free: Container[str], wanted: int, offer: Offer) -> list[str]:
     """Hardware that this container lacks comes first, and then the hardware that is least used."""
-    spare: dict[HostPaths, list[Device]] = defaultdict(list)
-    for device in reversed(free):
-        spare[device.grant.host_paths].append(device)
     in_container = Counter(device.grant.host_paths for device in begun)
     placed = {target: source for device in begun for target, source in _placements(device)}
-
-    queue = [(in_container[paths], replicas[paths] - len(spare[paths]), paths) for paths in spare]
-    heapq.heapify(queue)
+    queue: list[tuple[int, int, HostPaths, list[Device]]] = []
     chosen: list[str] = []
-    while queue and len(chosen) < wanted:
-        times_chosen, in_use, paths = heapq.heappop(queue)
-        device = spare[paths].pop()
+
+    def take_best() -> None:
+        times_chosen, in_use, paths, (device, *spare) = heapq.heappop(queue)
         # Two units with one fixed container path would fail in Allocate.
         if any(placed.get(target, source) != source for target, source in _placements(device)):
-            continue
+            return
         placed.update(_placements(device))
         chosen.append(device.id)
-        if spare[paths]:
-            heapq.heappush(queue, (times_chosen + 1, in_use + 1, paths))
+        if spare:
+            heapq.heappush(queue, (times_chosen + 1, in_use + 1, paths, spare))
+
+    for paths, replicas in offer.replicas.items():
+        if len(chosen) >= wanted:
+            break
+        spare = [device for device in replicas if device.id in free]
+        if spare:
+            heapq.heappush(queue, (in_container[paths], len(replicas) - len(spare), paths, spare))
+        # Nothing further on can beat unused hardware, so a long list is seldom read to its end.
+        if len(spare) == len(replicas) and not in_container[paths]:
+            take_best()
+    while queue and len(chosen) < wanted:
+        take_best()
     return chosen
 
 

@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from hardpoint._util.errors import HardpointError
 from hardpoint.agent.context import look_now
 from hardpoint.agent.report import Report
-from hardpoint.cli.suggest import as_config, ask_node
+from hardpoint.cli.suggest import as_config, as_values, ask_node
+from hardpoint.config import Source
+from hardpoint.providers import installed
 from hardpoint.suggest import Suggestion, Suggestions
 from hardpoint.suggest.finding import find
-from hardpoint.testing import plug, unplug
-from tests.doctor.cluster import Cluster
+from hardpoint.testing import plug, simulate, unplug
+from tests.doctor.cluster import LABELS, Cluster
 from tests.support import hardpoint, load, scan
 from tests.usb import plug_two_radios
 
@@ -24,7 +26,7 @@ USB = "/sys/bus/usb/devices"
 
 def suggested(host, config=""):
     config = load(config, hostRoot=str(host.root))
-    return as_config(find(look_now(config).offers, config.options), True)
+    return as_config(find(look_now(config).offers, config.options, Source(installed)))
 
 
 def served(host, text):
@@ -179,6 +181,44 @@ def test_accelerators_are_suggested_or_named(host):
     assert "NVIDIA" in text and "0000:3b:00.0 is an accelerator with no driver" in text
 
 
+def test_an_accelerator_that_has_an_entry_is_not_also_left_out(host):
+    for name in ("hailo0", "h1x-0", "memx0", "memx0_feature"):
+        host.plug(f"/dev/{name}")
+    for slot, driver in enumerate(("hailo", "memx_pcie_ai_chip")):
+        host.directory(f"/sys/bus/pci/drivers/{driver}")
+        host.write(f"/sys/bus/pci/devices/0000:0{slot}:00.0/class", "0x0b4000")
+        host.link(f"/sys/bus/pci/devices/0000:0{slot}:00.0/driver", f"/sys/bus/pci/drivers/{driver}")
+    text = suggested(host)
+    assert served(host, text) == {
+        "hailo": {("/dev/hailo0",)},
+        "hailo-2": {("/dev/h1x-0",)},
+        "memryx": {("/dev/memx0", "/dev/memx0_feature")},
+    }
+    assert "Left out" not in text
+
+
+def test_a_function_that_a_pci_entry_serves_is_not_left_out(host):
+    simulate(host.root, "pci")
+    assert "0000:da:00.0 is an accelerator" in suggested(host)
+    entry = "{name: a, deviceType: accelerator, selectors: [{pciAddresses: ['0000:da:00.0']}]}"
+    assert "0000:da:00.0" not in suggested(host, f"pci: [{entry}]")
+
+
+def test_values_keep_the_entries_that_helm_would_otherwise_drop(host, tmp_path):
+    plug(host, "0403:6001", serial="0012")
+    host.plug("/dev/fuse")
+    host.plug("/dev/kvm")
+    config = tmp_path / "config.yaml"
+    stick = '{name: a, usb: "0403:6001:0012", count: 2, env: {NOTE: "😀: on\\n# 0403", ID: 0403}}'
+    config.write_text(f"devices: [fuse, {stick}]")
+    printed = hardpoint("suggest", "--host-root", host.root, "--config", config, "-o", "values").stdout
+    assert yaml.safe_load(printed)["config"]["devices"] == [
+        "fuse",
+        {"name": "a", "usb": "0403:6001:0012", "count": "2", "env": {"NOTE": "😀: on\n# 0403", "ID": "0403"}},
+        "kvm",
+    ]
+
+
 def test_a_name_that_is_taken_is_not_suggested_again(host):
     host.plug("/dev/fuse")
     host.plug("/dev/other")
@@ -216,8 +256,17 @@ def test_from_a_laptop_what_any_agent_of_the_node_serves_is_left_out():
     cluster.node("a", report=Report())
     cluster.pod("old", {}, "a")["spec"]["containers"][0]["args"] = ["compat", "generic"]
     cluster.entries = {"agent-a:8080": [kvm, tun], "old:8080": [tun]}
-    assert asyncio.run(ask_node(cluster, "", "")).entries == [tun]
+    assert asyncio.run(ask_node(cluster, "", "")).found.entries == [tun]
     cluster.node("b")
-    assert asyncio.run(ask_node(cluster, "a", "")).entries == [tun]
+    assert asyncio.run(ask_node(cluster, "a", "")).found.entries == [tun]
     with pytest.raises(HardpointError, match="--node: a, b"):
         asyncio.run(ask_node(cluster, "", ""))
+
+
+def test_from_a_laptop_the_values_are_those_of_the_nodes_pool():
+    cluster = Agents()
+    cluster.node("a", report=Report())
+    cluster.objects["pods"][0]["metadata"]["labels"] = LABELS | {"hardpoint/pool": "edge"}
+    cluster.entries = {"agent-a:8080": [Suggestion("kvm", "/dev/kvm")]}
+    printed = as_values(*asyncio.run(ask_node(cluster, "a", "")))
+    assert yaml.safe_load(printed) == {"pools": {"edge": {"config": {"devices": ["kvm"]}}}}

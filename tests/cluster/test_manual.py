@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.cluster.charts import Release
+from tests.cluster.charts import Release, render
 from tests.cluster.lab import IMAGE, NODE, pod
 from tests.cluster.sticks import Sticks
 from tests.support import REPO
@@ -49,6 +49,10 @@ def test_the_tutorial(lab, release):
     assert "default/mounter" in status
 
 
+def device_classes(objects):
+    return {name for name in objects if name.startswith("DeviceClass/")}
+
+
 def test_the_recipes(lab, release):
     sticks = Sticks(lab)
     sticks.plug(0, "ea60", "A", (1, 5), vendor="10c4")
@@ -85,10 +89,16 @@ def test_the_recipes(lab, release):
     )
     assert "exceeded quota" in lab.apply(pod("second", {"devic.es/kvm": 1}), check=False).stderr
 
-    # From a laptop, through the API server: only what the recipes leave unserved.
+    # From a laptop, through the API server: the recipes' entries, and what they leave unserved.
     sticks.plug(1, "7523", "B", (1, 3), vendor="1a86")
     laptop = {"PATH": f"{Path(sys.executable).parent}:{lab.environment['PATH']}"}
     said = lab.kubectl("hardpoint", "suggest", "--node-name", NODE, env=laptop).stdout
     stick = {"name": "usb-1a86-7523", "usb": "1a86:7523:B", "mountPath": "/dev/serial/usb-1a86-7523"}
-    unserved = [entry for entry in yaml.safe_load(said)["devices"] if entry != "fuse"]
+    entries = yaml.safe_load(said)["config"]["devices"]
+    unserved = [entry for entry in entries[len(devices) :] if entry != "fuse"]
     assert unserved == [stick | {"recovery": "restart"}]
+
+    # Helm and `check` take it as it is printed, and no resource is lost by that.
+    (lab.directory / "suggested.yaml").write_text(said)
+    lab.hardpoint("check", "--strict", lab.directory / "suggested.yaml")
+    assert device_classes(render(said)) > device_classes(render(release.values))

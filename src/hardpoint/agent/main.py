@@ -135,7 +135,7 @@ def _pages(context: Context, reloader: Reloader) -> dict[str, http.Page]:
         "/metrics": partial(_metrics, context, reloader),
         "/report": Reporter(partial(_report, context, reloader)),
         "/devices": Reporter(partial(_devices, context)),
-        "/suggestions": Reporter(partial(_suggestions, context)),
+        "/suggestions": Reporter(partial(_suggestions, context, reloader)),
     }
 
 
@@ -156,10 +156,10 @@ def _devices(context: Context) -> DeviceList:
     return device_list(snapshot.offers, snapshot.cordons, Host(context.options.host_root))
 
 
-def _suggestions(context: Context) -> Struct:
+def _suggestions(context: Context, reloader: Reloader) -> Struct:
     from hardpoint.suggest.finding import find
 
-    return find(context.core.snapshot.value.offers, context.options)
+    return find(context.core.snapshot.value.offers, context.options, reloader.source)
 
 
 def _readiness_problems(context: Context) -> list[str]:

@@ -55,7 +55,7 @@ class Reloader:
         # These settings have changed in the file, and take effect only at a restart.
         self.pending: list[str] = []
         self._context = context
-        self._source = source
+        self.source = source
         self._lint = config.lint
         self._apis = {key: provider.api for key, provider in config.providers.items()}
         # This is what was last applied or refused: the file's bytes, or why they could not be read.
@@ -70,7 +70,7 @@ class Reloader:
             await keep_last_config(context.core, context.options.state_dir, path, self._in_force)
 
     async def run(self) -> None:
-        path = self._source.path
+        path = self.source.path
         # A pipe cannot be read twice.
         if path is None or (os.path.exists(path) and not os.path.isfile(path)):
             return
@@ -98,7 +98,7 @@ class Reloader:
 
     def _read(self) -> bytes | str:
         try:
-            return self._source.read()
+            return self.source.read()
         except ConfigError as error:
             return str(error)
 
@@ -112,10 +112,10 @@ class Reloader:
         except Exception as error:
             # The file may be blameless, as when no thread can be started. So it is tried again.
             self._handled = None
-            self._refuse(f"{self._source.path} could not be applied: {error!r}")
+            self._refuse(f"{self.source.path} could not be applied: {error!r}")
             raise HardpointError(f"keeping the previous config: {self.refusal}") from error
         else:
-            log.info("applied the changed %s", self._source.path)
+            log.info("applied the changed %s", self.source.path)
             self.refusal = ""
             self._context.unready.pop(_UNREADY, None)
             metrics.count_reload("success")
@@ -127,7 +127,7 @@ class Reloader:
     async def _apply(self, content: bytes | str) -> None:
         if isinstance(content, str):
             raise ConfigError(content)
-        config = await in_daemon_thread(lambda: self._source.load(content))
+        config = await in_daemon_thread(lambda: self.source.load(content))
         refuse_new_lint(self._lint, config.lint)
         providers = {key: self._keeping_api(key, provider) for key, provider in config.providers.items()}
 
@@ -156,7 +156,7 @@ class Reloader:
         if api == provider.api:
             return provider
         needs_restart = ConfigError(
-            f"{self._source.path}: {key}: these settings need a restart, to change api"
+            f"{self.source.path}: {key}: these settings need a restart, to change api"
         )
         if api == "dra" and provider.dra_obstacle():
             raise needs_restart

@@ -31,7 +31,8 @@ class Scope:
         wants_cluster = agent_flags.pop("cluster") or self._context
         self.nodes: list[str] = agent_flags.pop("nodes")
         self.all_namespaces: bool = agent_flags.pop("all_namespaces")
-        self.config = Source.from_flags(installed, agent_flags).load()
+        self.source = Source.from_flags(installed, agent_flags)
+        self.config = self.source.load()
         self.options = self.config.options
         logs.configure("warning", self.options.log_format)
         self.agents_namespace = options.namespace()

@@ -20,3 +20,4 @@ class Suggestions(Struct, frozen=True):
     entries: list[Suggestion] = []
     left_out: list[str] = []  # Each device that looks likely, with the reason.
     api: Api = "device-plugin"  # A new entry would be served through this.
+    configured: list[Any] = []  # The entries that the config file has already, with each scalar as text.

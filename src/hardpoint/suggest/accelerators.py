@@ -1,9 +1,10 @@
 """Accelerators, which have no preset because each vendor's driver names its own files."""
 
 import posixpath
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
+from hardpoint.api.model import Hardware
 from hardpoint.linux.host import Host
 from hardpoint.linux.sysfs import device_path, link_target
 
@@ -12,14 +13,22 @@ class Accelerator(NamedTuple):
     name: str
     pattern: str
     title: str
+    driver: str = ""  # This is the PCI driver, if sysfs does not show its files below their function.
+    second_file: str = ""  # Its name is the first one's with this suffix.
+
+    def keys(self, path: str) -> dict[str, Any]:
+        if not self.second_file:
+            return {"path": path}
+        return {"groups": [{"paths": [{"path": path}, {"path": path + self.second_file, "optional": True}]}]}
 
 
 KNOWN = (
     Accelerator("npu", "/dev/accel/accel[0-9]*", "an NPU or another compute accelerator"),
     Accelerator("coral", "/dev/apex_[0-9]*", "a Coral Edge TPU"),
-    Accelerator("hailo", "/dev/hailo[0-9]*", "a Hailo accelerator"),
-    Accelerator("memryx", "/dev/memx[0-9]", "a MemryX accelerator"),
-    Accelerator("neuron", "/dev/neuron[0-9]*", "an AWS Inferentia or Trainium chip"),
+    Accelerator("hailo", "/dev/hailo[0-9]*", "a Hailo accelerator", "hailo"),
+    Accelerator("hailo", "/dev/h1x-[0-9]*", "a Hailo-10 accelerator"),  # The driver's 5.3 has this name.
+    Accelerator("memryx", "/dev/memx[0-9]", "a MemryX accelerator", "memx_pcie_ai_chip", "_feature"),
+    Accelerator("neuron", "/dev/neuron[0-9]*", "an AWS Inferentia or Trainium chip", "neuron-driver"),
     Accelerator("tenstorrent", "/dev/tenstorrent/[0-9]*", "a Tenstorrent card"),
     Accelerator("fpga", "/dev/dfl-port.[0-9]*", "an FPGA's port"),
     Accelerator("rknpu", "/dev/rknpu", "a Rockchip NPU"),
@@ -44,8 +53,10 @@ def amd_render_nodes(host: Host) -> list[str]:
     ]
 
 
-def unknown(host: Host, known_files: list[str]) -> Iterator[str]:
-    """Says which accelerators are there, though none of these files is theirs, and what can serve them."""
+def unknown(
+    host: Host, known_files: list[str], known_drivers: Collection[str], served: Collection[str]
+) -> Iterator[str]:
+    """Says which accelerators are neither known nor among the `served` hardware, and what can serve them."""
     if host.glob("/dev/nvidia[0-9]*"):
         yield "an NVIDIA GPU needs its driver's libraries too, which NVIDIA's own device plugin provides"
     homes = [device_path(host, file) for file in known_files]
@@ -54,9 +65,11 @@ def unknown(host: Host, known_files: list[str]) -> Iterator[str]:
         is_accelerator = (host.read(f"{function}/class") or "").startswith(_ACCELERATOR_CLASSES)
         if not is_accelerator and host.read(f"{function}/vendor") != _CORAL_VENDOR:
             continue
-        if any(f"/{address}/" in home for home in homes):
+        if str(Hardware("pci", address)) in served or any(f"/{address}/" in home for home in homes):
             continue
         driver = _driver(host, function)
+        if driver and driver in known_drivers:
+            continue
         if driver:
             advice = "name its file in `path`, or give it a `pci` entry"
             yield f"PCI function {address} is an accelerator with the driver {driver}; {advice}"

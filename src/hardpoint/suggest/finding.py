@@ -1,15 +1,20 @@
 """Looks for hardware that no resource has. This blocks on the host."""
 
 import itertools
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
+from hardpoint._util.errors import ConfigError
 from hardpoint.api.hardware import hardware_at
 from hardpoint.api.model import Held
-from hardpoint.config import Options
+from hardpoint.config import DEVICES, Options, Source
+from hardpoint.config.binding import Entry
+from hardpoint.config.text import parse
 from hardpoint.core.snapshot import Offer
 from hardpoint.linux.host import Host
 from hardpoint.linux.usb import usb_devices
@@ -22,16 +27,26 @@ _UARTS = "/sys/class/tty/tty[A-Za-z]*"
 _LONGEST_NAME = 40
 
 
-def find(offers: Mapping[str, Offer], options: Options) -> Suggestions:
+def find(offers: Mapping[str, Offer], options: Options, source: Source) -> Suggestions:
     search = _Search(offers, options)
     search.add_presets()
     search.add_accelerators()
     search.add_uarts()
     search.add_sticks()
     taken = {name.removeprefix(f"{options.domain}/") for name in offers}
-    return Suggestions(
-        options.domain, list(_named_apart(search.entries, taken)), search.left_out, options.api
-    )
+    entries = list(_named_apart(search.entries, taken))
+    return Suggestions(options.domain, entries, search.left_out, options.api, _configured(source))
+
+
+def _configured(source: Source) -> list[Any]:
+    if not (source.path and os.path.isfile(source.path)):  # A pipe cannot be read twice.
+        return []
+    try:
+        file = Entry(parse(source.read(), source.path), source.path)
+    except ConfigError:  # Doctor reports that.
+        return []
+    entries = file.find(DEVICES) or file.find("device")
+    return entries.value if entries and isinstance(entries.value, list) else []
 
 
 class _Search:
@@ -71,17 +86,25 @@ class _Search:
 
     def add_accelerators(self) -> None:
         known_files = self._host.glob("/dev/dri/renderD*")
-        for name, pattern, title in accelerators.KNOWN:
-            files = [path for path in self._host.glob(pattern) if self._host.is_device(path)]
-            known_files += files
-            unserved = list(filter(self._needs_an_entry, files))
-            if files and unserved == files:
-                self.entries.append(Suggestion(name, f"{', '.join(files)}, {title}", {"path": pattern}))
-                continue
-            for path in unserved:
-                self._add_file(path, f"{path}, {title}")
+        known_drivers = set()
+        for accelerator in accelerators.KNOWN:
+            files = list(filter(self._host.is_device, self._host.glob(accelerator.pattern)))
+            if files:
+                known_files += files
+                known_drivers.add(accelerator.driver)
+                self._add_accelerator(accelerator, files)
         self._add_rocm()
-        self.left_out += accelerators.unknown(self._host, known_files)
+        self.left_out += accelerators.unknown(self._host, known_files, known_drivers, self._served)
+
+    def _add_accelerator(self, accelerator: accelerators.Accelerator, files: list[str]) -> None:
+        unserved = list(filter(self._needs_an_entry, files))
+        if unserved == files:
+            what = f"{', '.join(files)}, {accelerator.title}"
+            self.entries.append(Suggestion(accelerator.name, what, accelerator.keys(accelerator.pattern)))
+            return
+        for path in unserved:
+            what = f"{path}, {accelerator.title}"
+            self.entries.append(Suggestion(posixpath.basename(path), what, accelerator.keys(path)))
 
     def _add_rocm(self) -> None:
         if not self._host.is_device(accelerators.ROCM) or self._is_served(accelerators.ROCM):

@@ -22,9 +22,13 @@ _BLUETOOTH = "e00101"
 _NETWORK = ("0206", "020c", "020d", "020e", "0202ff", "e00103", "ef0401")  # Ethernet, EEM, NCM, MBIM, RNDIS
 
 _KEY_A = 30
-_POWER_USAGE_PAGE = b"\x05\x84"  # A UPS's HID report descriptor starts with this.
-# These UPSes speak a serial protocol over HID, and so do not declare themselves.
-_OTHER_UPSES = ("0665:5161", "0001:0000", "06da:0003", "0925:1234")
+_POWER_USAGE_PAGE = (b"\x05\x84", b"\x06\x84\x00")  # A UPS's HID report descriptor starts with one of these.
+# These UPSes speak a serial protocol over HID, and so do not declare themselves. NUT has a driver for each.
+_OTHER_UPSES = (
+    *("0001:0000", "ffff:0000", "05b8:0000", "0665:5161", "0925:1234", "0f03:0001", "14f0:00c9", "1cb0:0035"),
+    *("06da:0002", "06da:0003", "06da:0004", "06da:0005", "06da:0201", "06da:0601"),
+    *("03f0:1f01", "03f0:1f02", "0483:0035", "04b4:5500", "0590:00b7", "0592:0002", "09ae:0001"),
+)
 
 
 class Stick:

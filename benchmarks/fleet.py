@@ -10,6 +10,7 @@ from hardpoint.agent.page_access import KEY_ANNOTATION
 from hardpoint.cli.cluster.agents import AGENTS
 from hardpoint.testing import simulate
 from tests.cluster.lab import NODE_IP, pod
+from tests.doctor.cluster import ON_THE_HOST
 from tests.support import HARDPOINT
 
 PODS_PER_NODE = 10  # an agent, two that hold a device, and the rest
@@ -32,6 +33,7 @@ def _add_nodes(api, numbers, key):
             made = pod(f"{node}-{number}", {"devic.es/fuse": 1} if number in (1, 2) else {}, nodeName=node)
             if number == 0:
                 made["metadata"]["labels"] = dict(each.split("=") for each in AGENTS.split(","))
+                made["spec"]["volumes"] = ON_THE_HOST
             api.send("POST", _PODS, made)
         status = {"phase": "Running", "podIP": NODE_IP, "conditions": ready}
         api.send("PATCH", f"{_PODS}/{node}-0/status", {"status": status})

@@ -254,7 +254,7 @@ class Agents(Cluster):
 def test_from_a_laptop_what_any_agent_of_the_node_serves_is_left_out():
     cluster, kvm, tun = Agents(), Suggestion("kvm", "/dev/kvm"), Suggestion("tun", "/dev/net/tun")
     cluster.node("a", report=Report())
-    cluster.pod("old", {}, "a")["spec"]["containers"][0]["args"] = ["compat", "generic"]
+    cluster.compat_agent("old", "a", "generic")
     cluster.entries = {"agent-a:8080": [kvm, tun], "old:8080": [tun]}
     assert asyncio.run(ask_node(cluster, "", "")).found.entries == [tun]
     cluster.node("b")

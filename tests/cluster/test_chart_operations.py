@@ -9,6 +9,7 @@ from hardpoint.testing import simulate
 from tests.cluster.charts import NAMESPACE, Release, template
 from tests.cluster.image import NAME
 from tests.cluster.lab import NODE, pod
+from tests.doctor.cluster import ON_THE_HOST
 from tests.support import REPO
 
 WIDGET, GADGET = "devic.es/widget", "devic.es/gadget"
@@ -201,6 +202,7 @@ def test_an_agent_with_no_api_access_is_still_asked_from_a_laptop(lab, release):
     args = ["compat", "generic", "--device", device, "--plugin-directory", "/tmp"]
     replaced = pod("replaced", automountServiceAccountToken=False, securityContext={"runAsUser": 0})
     replaced["spec"]["containers"][0] |= {"image": NAME, "args": args}
+    replaced["spec"]["volumes"] = ON_THE_HOST
     lab.run_pods(replaced)
     lab.wait(lambda: "/dev/zero" in as_user(lab, "viewer", "status").stdout)
 

@@ -12,12 +12,12 @@ import yaml
 from hardpoint.testing import simulate
 from tests.cluster.lab import IMAGE, NODE, NODE_IP, pod
 from tests.cluster.webhooks import Replicas
+from tests.doctor.cluster import LABELS, ON_THE_HOST
 from tests.support import HARDPOINT
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
 EPC = "sgx.intel.com/epc"
 WIDGET, GADGET = "devic.es/widget", "devic.es/gadget"
-LABELS = {"app.kubernetes.io/name": "hardpoint", "app.kubernetes.io/component": "agent"}
 DRA = "resource.k8s.io/v1"
 CONFIG = """
 nitro: {maxEnclaves: 2}
@@ -51,6 +51,7 @@ def agent(lab, settings):
     process = lab.start_agent("--listen", f"{NODE_IP}:8080", env=settings)
     container = {"name": "agent", "image": IMAGE, "ports": [{"name": "http", "containerPort": 8080}]}
     spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
+    spec["volumes"] = ON_THE_HOST
     template = {"metadata": {"labels": LABELS}, "spec": spec}
     spec = {"selector": {"matchLabels": LABELS}, "template": template}
     metadata = {"name": "hardpoint-agent", "namespace": "kube-system", "labels": LABELS}

@@ -12,6 +12,7 @@ import pytest
 from tests.cluster.charts import CHART
 from tests.cluster.lab import NODE, NODE_IP, pod
 from tests.cluster.sticks import Sticks, path
+from tests.doctor.cluster import ON_THE_HOST
 from tests.support import HARDPOINT
 
 ADMISSION = Path(__file__).with_name("limited-priorities.yaml")
@@ -33,7 +34,7 @@ def sticks(lab):
         env = {"HARDPOINT_HOST_ROOT": str(sticks.host.root), "HARDPOINT_STATE_DIR": str(lab.directory / name)}
         env |= {"HARDPOINT_KUBECONFIG": str(lab.kubeconfig), "NODE_NAME": NODE}
         lab.start(*HARDPOINT, "compat", name, *args, env=env)
-        stand_in = pod(name, command="sleep 3600", hostNetwork=True)
+        stand_in = pod(name, command="sleep 3600", hostNetwork=True, volumes=ON_THE_HOST)
         stand_in["spec"]["containers"][0]["args"] = ["hardpoint", "compat", name, *args]
         lab.apply(stand_in)
     lab.kubectl("create", "namespace", "home")

@@ -12,6 +12,7 @@ from hardpoint.clients.kube import ApiError, Client
 from hardpoint.providers import installed
 
 LABELS = dict(pair.split("=") for pair in AGENTS.split(","))
+ON_THE_HOST = [{"name": "plugins", "hostPath": {"path": "/var/lib/kubelet/device-plugins"}}]
 READY = [{"type": "Ready", "status": "True"}]
 
 
@@ -51,7 +52,7 @@ class Cluster(Client):
         self.objects["nodes"].append({"metadata": metadata, "spec": {"taints": taints}, "status": status})
         if report:
             self.reports[name] = report
-            self.pod(f"agent-{name}", {}, name)["metadata"]["labels"] = LABELS
+            self.pod(f"agent-{name}", {}, name, volumes=ON_THE_HOST)["metadata"]["labels"] = LABELS
 
     def pod(self, name, limits, node=None, **spec):
         spec |= {"nodeName": node, "containers": [{"name": "app", "resources": {"limits": limits}}]}
@@ -62,6 +63,11 @@ class Cluster(Client):
             "status": status,
         }
         self.objects["pods"].append(made)
+        return made
+
+    def compat_agent(self, name, node, *args):
+        made = self.pod(name, {}, node, volumes=ON_THE_HOST)
+        made["spec"]["containers"][0]["args"] = ["compat", *args]
         return made
 
     def explain(self, name="p", level="failure"):

@@ -10,7 +10,7 @@ from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
 from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.compat.programs import PROGRAMS
 from hardpoint.cli.doctor.agent_pods import check_agent_pods
-from tests.doctor.cluster import Cluster
+from tests.doctor.cluster import LABELS, ON_THE_HOST, Cluster
 
 FUSE, NITRO = "devic.es/fuse", "aws.ec2.nitro/nitro_enclaves"
 
@@ -35,7 +35,7 @@ def env(**variables):
     ],
 )
 def test_an_agent_is_known_by_its_arguments(container, found):
-    agent = agent_in({"metadata": {}, "spec": {"containers": [container]}})
+    agent = agent_in({"metadata": {}, "spec": {"containers": [container], "volumes": ON_THE_HOST}})
     assert (agent and (agent.program, agent.port)) == found
 
 
@@ -53,11 +53,22 @@ def fleet_of(cluster, namespace=""):
     return fleet
 
 
+def test_a_tenants_pod_that_only_looks_like_an_agent_is_not_asked():
+    cluster = Cluster()
+    cluster.node("n", {FUSE: 1}, report=serving(FUSE, "/dev/fuse"))
+    cluster.pod("agent-labels", {}, "n")["metadata"]["labels"] = LABELS
+    cluster.pod("agent-args", {}, "n")["spec"]["containers"][0]["args"] = ["compat", "generic"]
+    cluster.reports |= dict.fromkeys(("labels", "args"), serving("devic.es/forged", "/dev/forged"))
+    fleet = fleet_of(cluster)
+    assert fleet.answered == {"default/agent-n"}
+    assert list(fleet.reports["n"].resources) == [FUSE]
+
+
 def test_a_node_with_several_agents():
     cluster = Cluster()
     cluster.node("n", {FUSE: 1, NITRO: 1}, report=serving("devic.es/new", "/dev/new", observing=True))
     for name, args in {"generic": [], "nitro": ["--listen=:8080"], "sgx": []}.items():
-        cluster.pod(f"agent-{name}", {}, "n")["spec"]["containers"][0]["args"] = ["compat", name, *args]
+        cluster.compat_agent(f"agent-{name}", "n", name, *args)
     cluster.reports |= {"generic": serving(FUSE, "/dev/fuse"), "nitro": serving(NITRO, "/dev/nitro_enclaves")}
     fleet = fleet_of(cluster)
     names = {name: each.names(["a"]) for name, each in in_cluster(fleet)["n"].items()}

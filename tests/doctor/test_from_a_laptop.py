@@ -14,7 +14,7 @@ from hardpoint.cli.cluster.objects import fits_affinity, requested
 from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.doctor.overview import check_fleet_node
 from hardpoint.core.allocations import Holder
-from tests.doctor.cluster import LABELS, Cluster
+from tests.doctor.cluster import LABELS, ON_THE_HOST, Cluster
 from tests.fake_api import NODE, NODES, FakeApi
 from tests.support import hardpoint
 
@@ -128,7 +128,12 @@ def test_mistakes_in_the_limits(cluster, limits, words):
 
 
 def test_a_right_name_that_no_node_offers_is_traced_to_each_node(cluster):
-    template = {"spec": {"nodeSelector": {"aws-nitro-enclaves-k8s-dp": "enabled"}}}
+    spec = {
+        "nodeSelector": {"aws-nitro-enclaves-k8s-dp": "enabled"},
+        "volumes": ON_THE_HOST,
+        "containers": [],
+    }
+    template = {"metadata": {"labels": LABELS}, "spec": spec}
     metadata = {"namespace": "hardpoint", "name": "hardpoint-agent", "labels": LABELS}
     cluster.objects["daemonsets"] = [{"metadata": metadata, "spec": {"template": template}}]
     refused = Kubelet("/plugins/kubelet.sock", "Permission denied", "/root", "Permission denied")

@@ -19,7 +19,7 @@ from hardpoint.cli.status.gathering import narrow, status_of_fleet
 from hardpoint.core.allocations import Holder
 from hardpoint.core.snapshot import Fault, Shortfall
 from hardpoint.testing.usb_host import plug
-from tests.doctor.cluster import LABELS, Cluster
+from tests.doctor.cluster import LABELS, ON_THE_HOST, Cluster
 from tests.doctor.test_from_a_laptop import FUSE, fuse
 from tests.fake_api import NODE, NODES, FakeApi
 from tests.support import hardpoint
@@ -162,7 +162,7 @@ def test_an_init_container_that_passed_its_device_on_is_no_holder(cluster):
 )
 def test_a_policy_that_holds_no_agent(cluster, test, actions, level):
     name = "hardpoint-agent-nodes"
-    spec = {"serviceAccountName": "hardpoint-agent", "containers": []}
+    spec = {"serviceAccountName": "hardpoint-agent", "containers": [], "volumes": ON_THE_HOST}
     template = {"metadata": {"labels": LABELS}, "spec": spec}
     metadata = {"namespace": "moved", "name": "hardpoint-agent", "labels": LABELS}
     conditions = [{"expression": f"request.userInfo.username.{test}"}]

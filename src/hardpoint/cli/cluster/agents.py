@@ -1,7 +1,8 @@
 """Which pods are agents, and how to ask one through the API server.
 
 The chart's agents have its labels. One in `compat` mode keeps the labels of the plugin that it replaced,
-and is known by its arguments.
+and is known by its arguments. Any tenant can give a pod such labels or arguments, and would then be sent the
+page key and be believed. So an agent must also mount a directory of its node, as every real one does.
 """
 
 import re
@@ -103,6 +104,8 @@ async def running_agents(client: Client, node: str, namespace: str = "") -> list
 
 def agent_in(pod: Object) -> AgentPod | None:
     """The agent that a pod, or a DaemonSet's template, runs."""
+    if not any("hostPath" in volume for volume in pod["spec"].get("volumes") or ()):
+        return None
     for container in pod["spec"].get("containers") or ():
         line = " ".join([*(container.get("command") or ()), *(container.get("args") or ())])
         compat = _COMPAT.search(line)
@@ -114,7 +117,7 @@ def agent_in(pod: Object) -> AgentPod | None:
 
 
 def runs_agents(daemon_set: Object) -> bool:
-    return _has_chart_labels(daemon_set) or bool(agent_in(daemon_set["spec"]["template"]))
+    return bool(agent_in(daemon_set["spec"]["template"]))
 
 
 def _has_chart_labels(item: Object) -> bool:

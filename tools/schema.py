@@ -21,7 +21,7 @@ from msgspec import Struct
 from hardpoint._util import shapes
 from hardpoint._util.shapes import Json
 from hardpoint.api.provider import Provider
-from hardpoint.config import DEVICES, MAX_ENTRIES, Options
+from hardpoint.config import DEVICES, MAX_ENTRIES, Options, options
 from hardpoint.config.binding import BOOLEANS, annotated, field_keys, is_struct, item_type, members
 from hardpoint.config.sections import LONG, short_forms
 from hardpoint.linux.quantity import UNITS
@@ -49,6 +49,7 @@ _WORDINGS = {
         (shapes.Name, "a name of up to 63 letters and digits, with any - _ or . between them"),
         (shapes.PathOrEmpty, "an absolute path"),
         (typing.get_args(shapes.Env)[0], "the name of a variable, such as TZ"),
+        (options.Expect, "DOMAIN/NAME=AMOUNT, with commas between several, such as devic.es/zigbee=1"),
         (paths.Glob, "a path or a glob, such as /dev/ttyUSB*, with each [ closed"),
         (paths.PathType, "Device or Mount"),
         (paths.Permissions, "any of the letters r, w and m"),

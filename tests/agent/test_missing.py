@@ -130,8 +130,9 @@ async def test_what_is_done_on_purpose_is_no_trouble(host, api, start):
 
 async def test_expect_needs_no_startup_taint(host, api, start):
     host.plug("/dev/ttyUSB0")
-    agent = await start(f"{CONFIG}\nexpect: {SERIAL}=3,devic.es/typo")
+    agent = await start(f"{CONFIG}\nexpect: {SERIAL}=3,devic.es/typo,devic.es/given-up=0")
     assert (missing(agent), missing(agent, "devic.es/typo")) == (2, 1)
+    assert set(reported(agent.port, "shortfalls")) == {SERIAL, "devic.es/typo"}
     assert "`expect`" in (await through_the_api(api, agent, "forget", SERIAL)).stderr
     for name in ("ttyUSB1", "ttyUSB2"):
         host.plug(f"/dev/{name}")

@@ -128,6 +128,9 @@ def test_expect_with_and_without_a_startup_taint():
     assert "expect=devic.es/serial=2" in str(render(config)[AGENT])
     both = {"agent": {"startupTaint": {"key": "a", "expect": ["a.b/c"]}}}
     assert "keep one" in template(config | both).stderr
+    # An agent could not start with a name that has no domain.
+    assert "DOMAIN/NAME" in template({"config": {"expect": "a.b/c, zigbee=1"}}).stderr
+    assert "DOMAIN/NAME" in template({"agent": {"startupTaint": {"key": "a", "expect": ["zigbee"]}}}).stderr
 
 
 def test_no_refusal_quotes_a_regular_expression():

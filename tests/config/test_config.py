@@ -79,6 +79,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("sgx: {epcBytes: 64MB}", ["'64MB'", "in bytes or with a unit as in 64Mi"]),
         ("sgx: {enabled:\N{NO-BREAK SPACE}false}", ["line 1", "non-breaking space"]),
         ("startupTaint: a", ["expect"]),
+        ("expect: devic.es/a=-1", ["expect", "devic.es/a=0"]),
         ("domain: {{ .Values.domain }}", ["template"]),
         ("devices: {name: a}", ["devices", "expected a list"]),
         ("devices: [{groups: []}]", ["devices[0]", "name is missing"]),

@@ -1,6 +1,7 @@
 """Settings of the agent as a whole. Each is a flag, a variable, and a top-level key of the config file."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -13,6 +14,8 @@ from hardpoint.linux.host import CNI_BIN_DIR
 
 Directory = Annotated[str, Meta(min_length=1)]
 Interval = Annotated[float, Meta(ge=0.05, le=3600), IN_SECONDS]
+_EXPECTED_ITEM = r"\s*(hugepages-[^,]*|[^,/=]+/[^,]+)?"
+Expect = Annotated[str, shape(f"{_EXPECTED_ITEM}(,{_EXPECTED_ITEM})*")]
 
 
 @contextlib.contextmanager
@@ -41,7 +44,7 @@ class Options(Struct, frozen=True, rename="camel"):
     scan_timeout: Interval = 5
     observe: bool = False
     startup_taint: str = ""
-    expect: str = ""
+    expect: Expect = ""
     log_level: Literal["all", "debug", "info", "warn", "warning", "error", "none"] = "info"
     log_format: Literal["text", "json"] = "text"
 
@@ -51,15 +54,18 @@ class Options(Struct, frozen=True, rename="camel"):
         with _blaming("domain"):
             check_resource_name(f"{self.domain}/NAME")
         with _blaming("expect"):
-            expected = self.expected
+            named = self._amounts()
         if any("\0" in str(getattr(self, field)) for field in self.__struct_fields__):
             raise ValueError("a setting holds a NUL character; remove it")
-        if self.startup_taint and not expected:
+        if self.startup_taint and not named:
             raise ValueError("startupTaint needs expect, which names the resources to wait for")
 
     @property
     def expected(self) -> dict[str, int]:
         """The least amount of each resource that the node should have. The startup taint waits for it."""
+        return {name: amount for name, amount in self._amounts().items() if amount}
+
+    def _amounts(self) -> dict[str, int]:
         if not self.expect:
             return {}
         from hardpoint.linux.quantity import parse_quantity
@@ -69,5 +75,8 @@ class Options(Struct, frozen=True, rename="camel"):
             name, _, amount = (part.strip() for part in item.partition("="))
             if not name.startswith("hugepages-"):
                 check_resource_name(name)
-            amounts[name] = max(1, int(parse_quantity(amount or 1)))
+            least = parse_quantity(amount or 1)
+            if least < 0:
+                raise ValueError(f"{name} cannot have less than none; write {name}=0, or leave it out")
+            amounts[name] = math.ceil(least)
         return amounts

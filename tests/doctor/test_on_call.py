@@ -14,9 +14,10 @@ from hardpoint.cli.doctor.findings import across_nodes
 from hardpoint.cli.doctor.overview import check_fleet_node
 from hardpoint.cli.doctor.policy import check_policy
 from hardpoint.cli.doctor.runtime import check_cdi
-from hardpoint.cli.doctor.workloads import check_workloads
+from hardpoint.cli.doctor.workloads import check_controllers, check_workloads
 from hardpoint.cli.status.gathering import narrow, status_of_fleet
 from hardpoint.core.allocations import Holder
+from hardpoint.core.baselines import UNCONFIGURED
 from hardpoint.core.snapshot import Fault, Shortfall
 from hardpoint.testing.usb_host import plug
 from tests.doctor.cluster import LABELS, ON_THE_HOST, Cluster
@@ -119,6 +120,18 @@ def test_refused_and_waiting_pods_and_controllers_that_cannot_create_them(cluste
         ("failure", "ReplicaSet default/short", "why"),
     ]
     assert asyncio.run(check_workloads(cluster, fleet_of(cluster), "other")) == []
+
+    # A Deployment answers for its own ReplicaSets, and not for those whose names start alike.
+    assert asyncio.run(check_controllers(cluster, "default", "sho")) == []
+    cluster.objects["replicasets"][0]["metadata"]["ownerReferences"] = [{"name": "sho", "controller": True}]
+    assert asyncio.run(check_controllers(cluster, "default", "sho")) == findings[-1:]
+
+
+def test_a_misspelt_expectation_is_not_blamed_on_the_hardware(cluster):
+    shortfalls = {"devic.es/zigbe": Shortfall(0, 1, UNCONFIGURED, expected=True)}
+    cluster.node("a", report=Report(shortfalls=shortfalls))
+    (finding,) = node_faults(cluster)
+    assert finding.remedy == "Add an entry for devic.es/zigbe to the config, or correct its `expect`."
 
 
 def test_an_agent_that_is_down_is_one_cause(cluster):

@@ -16,6 +16,8 @@ from hardpoint.core.catalog import Catalog
 from hardpoint.core.names import some
 from hardpoint.core.snapshot import Baseline, Offer, Shortfall
 
+UNCONFIGURED = "nothing in the config serves it"
+
 
 class Expectations(Struct, frozen=True):
     """The `expect` option."""
@@ -87,7 +89,7 @@ def shortfalls(
         if healthy is None and (expectations.may_be_foreign or name.startswith("hugepages-")):
             continue
         if healthy is None:
-            found[name] = Shortfall(0, wanted, "nothing in the config serves it", expected=True)
+            found[name] = Shortfall(0, wanted, UNCONFIGURED, expected=True)
         elif healthy < wanted:
             provider = baselines[name].provider if name in baselines else ""
             found[name] = Shortfall(healthy, wanted, _why_short(name, provider, catalog), expected=True)

@@ -27,6 +27,7 @@ from hardpoint.cli.doctor.findings import (
 from hardpoint.cli.doctor.runtime import check_access, check_cdi, kubelet_is_unreachable
 from hardpoint.controllers.node.facts import refused_keys
 from hardpoint.core import cordons
+from hardpoint.core.baselines import UNCONFIGURED
 from hardpoint.core.names import abridged, short_id
 from hardpoint.core.snapshot import Shortfall, WarningReason
 from hardpoint.linux.quantity import format_binary
@@ -146,6 +147,10 @@ def stale_remedy(holder: Holder, served: Served | None) -> str:
 
 
 def explain_shortfall(name: str, shortfall: Shortfall) -> Finding:
+    if shortfall.why == UNCONFIGURED:
+        return failure(
+            name, str(shortfall), f"Add an entry for {name} to the config, or correct its `expect`."
+        )
     remedy = unmounted_remedy(shortfall.why) or _DEVICE_REMEDY
     if shortfall.expected:
         return failure(name, str(shortfall), f"{remedy} Or lower `expect` in the config.")

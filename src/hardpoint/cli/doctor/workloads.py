@@ -117,7 +117,7 @@ def _delete_command(pod: Object) -> str:
 
 
 async def check_controllers(client: Client, namespace: str, name: str = "") -> list[Finding]:
-    """Only an Event tells of a pod that was never created. With `name`, those whose name starts with it."""
+    """Only an Event tells of a pod that was never created. `name` is a controller's, or its owner's."""
     newest: dict[tuple[str, str, str], str] = {}
     for event in await warning_events(client, namespace, "reason=FailedCreate"):
         owner = event["involvedObject"]
@@ -126,7 +126,9 @@ async def check_controllers(client: Client, namespace: str, name: str = "") -> l
     findings = []
     for (kind, its_namespace, its_name), message in list(newest.items())[:_CONTROLLERS_CHECKED]:
         controller = await _find_controller(client, kind, its_namespace, its_name)
-        if controller and asks_for_devices(controller["spec"]["template"]) and _is_short(kind, controller):
+        if not controller or name not in ("", its_name, controller_of(controller).get("name")):
+            continue
+        if asks_for_devices(controller["spec"]["template"]) and _is_short(kind, controller):
             findings.append(cannot_create(kind, f"{its_namespace}/{its_name}", message))
     return findings
 

@@ -135,6 +135,13 @@ def test_pages_that_remedies_alerts_and_comments_name_exist():
     assert [(file, anchor) for file, anchor in named if not leads_somewhere(REPO / file, anchor)] == []
 
 
+def test_each_alert_leads_to_a_section_of_the_manual():
+    (group,) = yaml.safe_load((REPO / "charts/hardpoint/alerts.yaml").read_text())["groups"]
+    for rule in group["rules"]:
+        file, anchor = rule["annotations"]["runbook_url"].split("#")
+        assert file.startswith("docs/") and leads_somewhere(REPO / file, anchor), rule["alert"]
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((docs/\w+\.md)\)", (REPO / "README.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(f"docs/{path.name}" for path in (REPO / "docs").glob("*.md"))

@@ -228,9 +228,11 @@ def metrics() -> str:
 def alerts() -> str:
     groups = yaml.safe_load((REPO / "charts/hardpoint/alerts.yaml").read_text())["groups"]
     rules = [rule for group in groups for rule in group["rules"]]
-    rows = [
-        (code([rule["alert"]]), code([" ".join(rule["expr"].split())]), rule.get("for", "")) for rule in rules
-    ]
+    rows = []
+    for rule in rules:
+        runbook = rule["annotations"]["runbook_url"].removeprefix("docs/")
+        name = f"[{code([rule['alert']])}]({runbook})"
+        rows.append((name, code([" ".join(rule["expr"].split())]), rule.get("for", "")))
     return table(("Alert", "Fires when", "For"), rows)
 
 

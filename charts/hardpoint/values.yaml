@@ -110,6 +110,7 @@ onloadInstaller:
 monitoring:
   podMonitor: false
   alerts: false
+  docsUrl: "" # where your copy of docs/ is, for each alert's runbook_url
   dashboard: false # a ConfigMap for Grafana's sidecar
   labels: {} # for Prometheus's selectors
 

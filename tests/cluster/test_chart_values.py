@@ -122,6 +122,17 @@ def test_check_and_helm_agree_on_what_suggest_prints(host, tmp_path):
         assert (checked.returncode == 0, template(printed).returncode == 0) == (is_values, is_values)
 
 
+def test_alerts_link_to_the_operators_copy_of_the_manual():
+    def runbooks(docs_url):
+        objects = render({"monitoring": {"alerts": True, "docsUrl": docs_url}})
+        (group,) = objects["PrometheusRule/hardpoint"]["spec"]["groups"]
+        return [rule["annotations"]["runbook_url"] for rule in group["rules"]]
+
+    site = "https://git.example.com/hardpoint/-/blob/main/"
+    assert runbooks(f"{site}docs") == runbooks(f"{site}docs/") == [site + path for path in runbooks("")]
+    assert "the URL of a directory" in template("monitoring: {docsUrl: git.example.com}").stderr
+
+
 def test_expect_with_and_without_a_startup_taint():
     config = {"config": {"expect": "devic.es/serial=2"}}
     assert "HARDPOINT_EXPECT" not in str(render(config | {"agent": {"startupTaint": {"key": "a"}}}))

@@ -29,7 +29,11 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 {{ include "hardpoint.monitoringMetadata" . }}
 spec:
-  {{- .Files.Get "alerts.yaml" | nindent 2 }}
+  {{- $alerts := .Files.Get "alerts.yaml" }}
+  {{- with .Values.monitoring.docsUrl }}
+  {{- $alerts = replace "runbook_url: docs/" (printf "runbook_url: %s/" (trimSuffix "/" .)) $alerts }}
+  {{- end }}
+  {{- $alerts | nindent 2 }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---

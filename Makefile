@@ -3,6 +3,7 @@ VENV ?= .venv
 # Most tests wait more than they compute, so these suit two cores.
 WORKERS ?= 4
 CLUSTERS ?= 3
+GUESTS ?= 2
 BIN := $(VENV)/bin
 PROTOS := $(shell find src -name '*.proto')
 
@@ -25,7 +26,7 @@ test-cluster: $(VENV)/dev.installed
 # Needs root, and Debian 12 on x86-64: see docs/development.md.
 test-kernel: $(VENV)/dev.installed
 	tests/kernel/lab-vm install
-	$(BIN)/pytest tests/kernel --timeout 900 $(ARGS)
+	$(BIN)/pytest tests/kernel -n $(GUESTS) --dist loadgroup --timeout 900 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
@@ -56,7 +57,6 @@ soak-cluster: $(VENV)/dev.installed
 	$(BIN)/pytest tests/cluster/test_faults.py tests/cluster/test_port_moves.py tests/cluster/test_port_network.py tests/cluster/test_dra_ports.py --soak --timeout 3600 $(ARGS)
 	$(BIN)/pytest tests/cluster/soak_cpu.py tests/cluster/soak_churn.py
 	tests/kernel/lab-vm install
-	$(BIN)/pytest tests/kernel/nitro --soak --timeout 3600
 	$(BIN)/pytest tests/kernel/nitro/soak_kubelet.py --timeout 3600
 
 $(BIN)/python:

@@ -11,6 +11,7 @@ SLOT, CPUS = "aws.ec2.nitro/nitro_enclaves", "aws.ec2.nitro/nitro_enclaves_cpus"
 PAGES = "hugepages-2Mi"
 SOUND = {SLOT: 1, CPUS: 2, PAGES: "64Mi"}
 RECIPE = yaml.safe_load((REPO / "examples/nitro/hello.yaml").read_text())
+RECIPE_LIMITS = RECIPE["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
 
 
 class Mistake(NamedTuple):

@@ -24,18 +24,23 @@ spec:
             limits:
               sgx.intel.com/epc: 1Mi
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: sgx-aesmd-client
-  annotations:
-    sgx.intel.com/quote-provider: aesmd
 spec:
-  restartPolicy: Never
-  containers:
-    - name: app
-      image: busybox
-      command: [ls, -ld, /dev/sgx_enclave, /var/run/aesmd]
-      resources:
-        limits:
-          sgx.intel.com/epc: 10Mi
+  selector:
+    matchLabels: {app: sgx-aesmd-client}
+  template:
+    metadata:
+      labels: {app: sgx-aesmd-client}
+      annotations:
+        sgx.intel.com/quote-provider: aesmd
+    spec:
+      containers:
+        - name: app
+          image: busybox
+          command: [sh, -c, "ls -ld /dev/sgx_enclave /var/run/aesmd && exec sleep 2147483647"]
+          resources:
+            limits:
+              sgx.intel.com/epc: 10Mi

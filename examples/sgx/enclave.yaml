@@ -1,23 +1,28 @@
 # The EPC limit is all that an enclave needs. The webhook adds /dev/sgx_enclave.
 # It is within Pod Security's restricted level. The agent needs `sgx: {owner: container}`.
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: sgx-enclave
 spec:
-  restartPolicy: Never
-  securityContext:
-    runAsNonRoot: true
-    runAsUser: 1000
-    runAsGroup: 1000
-    seccompProfile: {type: RuntimeDefault}
-  containers:
-    - name: app
-      image: busybox
-      command: [ls, -l, /dev/sgx_enclave]
-      resources:
-        limits:
-          sgx.intel.com/epc: 10Mi
+  selector:
+    matchLabels: {app: sgx-enclave}
+  template:
+    metadata:
+      labels: {app: sgx-enclave}
+    spec:
       securityContext:
-        allowPrivilegeEscalation: false
-        capabilities: {drop: [ALL]}
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: app
+          image: busybox
+          command: [sh, -c, "ls -l /dev/sgx_enclave && exec sleep 2147483647"]
+          resources:
+            limits:
+              sgx.intel.com/epc: 10Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}

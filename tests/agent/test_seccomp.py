@@ -5,10 +5,9 @@ import json
 import pytest
 
 from hardpoint.controllers import seccomp
-from hardpoint.providers.nitro import SLOTS
 from hardpoint.providers.nitro.seccomp import profile
 from hardpoint.testing import simulate
-from tests.support import eventually
+from tests.support import eventually, reported
 
 
 @pytest.fixture
@@ -36,9 +35,11 @@ async def test_it_comes_with_the_hardware_and_is_put_right_at_a_start(host, kube
     assert sorted(path.name for path in directory.iterdir()) == ["nitro-enclaves.json", "theirs.json"]
 
 
-async def test_an_agent_that_was_given_no_directory_makes_none(host, kubelet, start_agent):
+async def test_an_agent_that_was_given_no_directory_makes_none_and_says_so(host, kubelet, start_agent):
     simulate(host.root, "nitro")
     agent = await start_agent()
-    await kubelet.until_allocatable(SLOTS, 4)
+    directory = str(seccomp.profile_directory(kubelet.root))
+    await eventually(lambda: reported(agent.port, "missingSeccompDir") == directory)
+    await eventually(lambda: directory in agent.log())
     await agent.stop()
     assert not (kubelet.root / "seccomp").exists()

@@ -77,7 +77,7 @@ def test_a_pod_of_each_kind_gets_its_device(lab, release):
     lab.apply(
         pod("nitro", {NITRO: 1}),
         pod("widget", {"devic.es/widget": 1}),
-        *example("sgx/enclave.yaml"),
+        pod("sgx-enclave", {"sgx.intel.com/epc": "10Mi"}),
         *example("onload/shared-pod.yaml"),
         *example("dra/device-file.yaml"),
     )

@@ -56,19 +56,32 @@ def agent(lab):
 @pytest.fixture
 def node(lab, webhook, agent):
     yield lab
-    lab.kubectl("delete", "daemonset", "--all")
+    lab.kubectl("delete", "daemonset,deployment", "--all", "--cascade=foreground")
     lab.delete_pods()
 
 
-def example(name):
+def workloads(name):
     """With the lab's image, and containers that stay."""
     objects = list(yaml.safe_load_all((REPO / "examples" / "sgx" / f"{name}.yaml").read_text()))
-    for each in objects:
-        spec = each["spec"].get("template", each)["spec"]
+    for workload in objects:
+        spec = workload["spec"]["template"]["spec"]
         spec["terminationGracePeriodSeconds"] = 1
         for container in spec["containers"] + spec.get("initContainers", []):
             container.update(image=IMAGE, command=["sleep", "3600"])
     return objects
+
+
+def example(name):
+    """Each Deployment gives way to one of its pods, which takes its name."""
+    return [
+        pod_of(workload) if workload["kind"] == "Deployment" else workload for workload in workloads(name)
+    ]
+
+
+def pod_of(deployment):
+    template = deployment["spec"]["template"]
+    metadata = template["metadata"] | deployment["metadata"]
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
 def seen(lab, name, container="app"):
@@ -117,14 +130,21 @@ def test_an_aesmd_sidecar_shares_a_private_directory(node, native):
 
 
 def test_the_recipes_open_their_devices_in_a_restricted_namespace(node):
+    def pod_names():
+        pods = node.get("pods")["items"]
+        return {pod["metadata"]["labels"]["app"]: pod["metadata"]["name"] for pod in pods}
+
     with node.restricted():
-        node.run_pods(*example("enclave"), *example("in-process-quotes"), *example("aesmd-sidecar"))
+        node.apply(*workloads("enclave"), *workloads("in-process-quotes"), *workloads("aesmd-sidecar"))
+        node.wait(lambda: len(pod_names()) == 3)
         [_, client] = example("aesmd-daemonset")
         assert "restricted volume types" in dry_run(node, client).stderr
     opens = "for file in /dev/sgx_*; do : <>$file; done && id -u"
-    for name in ("sgx-enclave", "sgx-in-process-quotes", "sgx-aesmd-sidecar"):
+    names = pod_names()
+    node.wait_running(*names.values())
+    for name in names.values():
         assert node.shell(name, opens) == "1000"
-    assert node.shell("sgx-aesmd-sidecar", opens, "aesmd") == "1000"
+    assert node.shell(names["sgx-aesmd-sidecar"], opens, "aesmd") == "1000"
 
 
 def test_a_quota_on_the_enclave_device_holds_for_a_pod_that_asks_for_no_epc(node):

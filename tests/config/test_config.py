@@ -185,6 +185,14 @@ def test_a_size_is_a_number_of_bytes_or_a_quantity(written, size):
     assert load(f"sgx: {{epcBytes: {written}}}").providers["sgx"].epc_bytes == size
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"), [("94", "94Mi"), ('"8192"', "8192Mi"), ("64Ki", ""), ("98566144", "")]
+)
+def test_a_size_that_looks_like_mebibytes_is_warned_of(written, meant):
+    warnings = load(f"sgx: {{epcBytes: {written}}}").warnings
+    assert [warning.rpartition("for MiB, write ")[2] for warning in warnings] == ([meant] if meant else [])
+
+
 @pytest.mark.parametrize("text", ["", "# nothing yet", "sgx:\n"])
 def test_check_warns_of_what_a_running_agent_would_refuse(text):
     assert hardpoint("check", "-", stdin=text).returncode == 0

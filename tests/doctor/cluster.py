@@ -32,7 +32,10 @@ class Cluster(Client):
         if kubelet := re.search(r"/nodes/(\w+)/proxy/configz$", path):
             if "configz" in self.forbidden:
                 raise ApiError(403, "forbidden")
-            return {"kubeletconfig": self.kubelet_configs.get(kubelet[1], {})}
+            config = self.kubelet_configs.get(kubelet[1], {})
+            if isinstance(config, Exception):
+                raise config
+            return {"kubeletconfig": config}
         if path in self.forbidden:
             raise ApiError(403, "forbidden")
         *_, kind, last = map(unquote, path.split("/"))

@@ -6,6 +6,7 @@ import pytest
 
 from hardpoint import Host
 from hardpoint.agent.report import Report
+from hardpoint.clients.kube import ApiError
 from hardpoint.linux.cpuid import RECORD, Registers, format_leaves
 from hardpoint.providers.nitro import CPUS, SLOTS
 from hardpoint.testing import simulate
@@ -88,6 +89,7 @@ def machine(flags, kernel="6.8.0", launch_control=True, epc=True):
         ({"/proc/1/mountinfo": MOUNTS.format("noexec")}, "", "warning", "remount,exec"),
         ({f"{NUMA}/node0/x86": None}, "", "warning", "set sgx.epcBytes"),
         ({}, "sgx: {epcBytes: 999999999}", "warning", "only 98566144"),
+        ({}, "sgx: {epcBytes: 94}", "warning", "For MiB, write 94Mi"),
     ],
 )
 def test_sgx(host, changes, config, level, words):
@@ -230,10 +232,41 @@ def test_only_an_enclave_pod_with_no_profile_needs_the_kubelets_config():
     cluster.pod("bare", SOUND, "a")
     cluster.pod("named", SOUND, "a", securityContext=OURS)
     cluster.pod("other", {"devic.es/fuse": 1}, "a")
-    asking = [
-        name for name in ("bare", "named", "other") if "nodes/proxy" in cluster.explain(name, "warning")
-    ]
-    assert asking == ["bare"]
+    cluster.pod("privileged", SOUND, "a")["spec"]["containers"][0]["securityContext"] = {"privileged": True}
+    said = {name: cluster.explain(name, "warning") for name in ("bare", "named", "other", "privileged")}
+    assert [name for name in said if "nodes/proxy" in said[name]] == ["bare"]
+    assert "localhostProfile: hardpoint/nitro-enclaves.json}`, which works either way" in said["bare"]
+
+
+@pytest.mark.parametrize("error", [ApiError(503, "no route to host"), ApiError(405, "off"), TimeoutError()])
+def test_a_kubelet_that_gives_no_config_is_not_passed(error):
+    cluster = Cluster()
+    cluster.node("a", SOUND)
+    cluster.kubelet_configs["a"] = error
+    cluster.pod("p", SOUND, "a")
+    assert "not checked: on a, the kubelet does not give its config" in cluster.explain(level="warning")
+
+
+def test_only_kubelets_that_a_pending_pod_selects_are_asked_and_the_rest_of_them_are_named():
+    cluster = Cluster()
+    for name in "abcdefghij":
+        cluster.node(name, SOUND, labels={"name": name})
+    cluster.kubelet_configs["j"] = {"seccompDefault": True}
+    cluster.pod("anywhere", SOUND)
+    cluster.pod("choosy", SOUND, nodeSelector={"name": "j"})
+    assert "not checked: on i, j, doctor asks only 8" in cluster.explain("anywhere", "warning")
+    said = cluster.explain("choosy", "warning")
+    assert "by the kubelet's seccompDefault on j" in said and "not checked" not in said
+
+
+@pytest.mark.parametrize("node", ["a", None])
+def test_a_pod_that_names_the_profile_hears_that_its_node_has_no_directory_for_it(node):
+    cluster = Cluster()
+    cluster.node("a", SOUND, report=Report(missing_seccomp_dir="/k/seccomp/hardpoint"))
+    cluster.pod("named", SOUND, node, securityContext=OURS)
+    cluster.pod("bare", SOUND, node)
+    assert "Run `mkdir -p /k/seccomp/hardpoint` on a." in cluster.explain("named", "warning")
+    assert "mkdir" not in cluster.explain("bare", "warning")
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,10 @@ async def test_all_is_well_only_once_an_agent_serves(host, kubelet, start_agent,
     shown = (await run("doctor")).stdout
     assert f"ok       {NITRO}: 4 healthy" in shown and "ok       Onload:" in shown
     assert f"add {os.getegid()} to the pod's securityContext.supplementalGroups" in shown
-    assert shown.endswith("0 failures, 1 warning\n")
+    directory = kubelet.root / "seccomp/hardpoint"
+    assert f"Run `mkdir -p {directory}`" in shown and shown.endswith("0 failures, 2 warnings\n")
+    directory.mkdir(parents=True)
+    assert (await run("doctor")).stdout.endswith("0 failures, 1 warning\n")
 
     host.remove("/sys/module/onload")
     assert "100 of 100 unhealthy" in (await doctor())["amd.com/onload"]

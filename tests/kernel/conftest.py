@@ -9,6 +9,13 @@ from tests.kernel.node import CONFIG, Node
 from tests.kernel.vm import Vm
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """An emulated guest keeps one core busy, so each has a worker of its own."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("nitro" if item.path.parent.name == "nitro" else "mixed"))
+
+
 @pytest.fixture(scope="session")
 def vm():
     """A test leaves the hardware as it found it."""

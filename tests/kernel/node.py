@@ -32,18 +32,9 @@ class Node:
         self._numbers = itertools.count(1)
 
     def up(self):
-        """Starts the kubelet, with examples/provider installed for the agent."""
+        """Starts the kubelet."""
         vm, packages = self.vm, self.vm.share / "packages"
-        install = [
-            "install",
-            "--quiet",
-            "--no-index",
-            "--no-deps",
-            "--no-build-isolation",
-            "--target",
-            packages,
-        ]
-        subprocess.run([sys.executable, "-m", "pip", *install, REPO / "examples/provider"], check=True)
+        self.install_providers(packages)
         compileall.compile_dir(REPO / "src", quiet=1)  # far quicker here than in the guest
 
         self._socket = socket.socket(socket.AF_UNIX)
@@ -63,6 +54,12 @@ class Node:
         vm.wait(lambda: select.select([self._socket], [], [], 0)[0] or Path(f"{output}.ended").exists())
         assert not Path(f"{output}.ended").exists(), output.read_text()
         self._reply(0)
+
+    def install_providers(self, directory):
+        flags = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", directory]
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", *flags, REPO / "examples/provider"], check=True
+        )
 
     def down(self):
         self._replies.close()

@@ -24,6 +24,7 @@ from hardpoint.api.model import Api, Finding
 from hardpoint.api.provider import Provider, declarations
 from hardpoint.clients.podresources import socket_path
 from hardpoint.config import Options
+from hardpoint.controllers import seccomp
 from hardpoint.core.allocations import Holder
 from hardpoint.core.names import name_of
 from hardpoint.core.snapshot import Fault, NodeWarning, Offer, Shortfall, Snapshot
@@ -115,6 +116,7 @@ class Report(_Fields, frozen=True):
     startup_taint: str = ""
     expected: dict[str, int] = {}
     cdi_dir: str = ""
+    missing_seccomp_dir: str = ""  # where it would keep its hardware's profiles
     kubelet: Kubelet = Kubelet()
     containerd: host_settings.Containerd = host_settings.Containerd()
     selinux_type: str = ""
@@ -170,6 +172,7 @@ def survey(
         startup_taint=options.startup_taint,
         expected=options.expected,
         cdi_dir=options.cdi_dir,
+        missing_seccomp_dir=seccomp.missing_directory(snapshot, options.kubelet_root),
         kubelet=Kubelet(
             directory.kubelet_socket,
             connect_error(directory.kubelet_socket),

@@ -14,7 +14,7 @@ import msgspec
 from hardpoint._util.errors import ConfigError
 from hardpoint._util.shapes import Json
 from hardpoint.config.text import Retyped, Section
-from hardpoint.linux.quantity import UNITS
+from hardpoint.linux.quantity import UNITS, is_likely_mebibytes
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -216,7 +216,12 @@ def _convert(wanted: Any, entry: Entry, warnings: list[str]) -> Any:
             _check_quotes(arguments[1], value, warnings)
             _decode(arguments[1], value)
     _check_quotes(wanted, entry, warnings)
-    return _decode(wanted, entry)
+    value = _decode(wanted, entry)
+    if annotated(wanted)[1].get("unit") == "bytes" and is_likely_mebibytes(value, str(entry.value)):
+        warnings.append(
+            f"{entry.where}: counts bytes, so it is only {value} of them; for MiB, write {value}Mi"
+        )
+    return value
 
 
 def _check_quotes(wanted: Any, entry: Entry, warnings: list[str]) -> None:

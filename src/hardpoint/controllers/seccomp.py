@@ -7,6 +7,7 @@ A profile stays when its hardware goes, since a pod that names it must still be 
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,17 +26,31 @@ def profile_directory(kubelet_root: str) -> Path:
     return Path(kubelet_root, "seccomp", SECCOMP_DIRECTORY)
 
 
+def missing_directory(snapshot: Snapshot, kubelet_root: str) -> str:
+    """The directory, if this node's hardware has a profile and the agent has nowhere to keep it. Blocks."""
+    directory = profile_directory(kubelet_root)
+    return str(directory) if any(_profiles_in(snapshot)) and not os.path.isdir(directory) else ""
+
+
 async def keep_profiles(snapshot: Latest[Snapshot], kubelet_root: str) -> None:
     directory = profile_directory(kubelet_root)
     wanted: Latest[dict[str, Provider]] = Latest({})
+    had_directory = True
 
     def follow() -> None:
         wanted.set(dict(_profiles_in(snapshot.value)))
 
     async def write() -> float | None:
+        nonlocal had_directory
         if not wanted.value:
             return None
-        await in_daemon_thread(lambda: _write_profiles(directory, wanted.value))
+        has_directory = await in_daemon_thread(directory.is_dir)
+        if has_directory:
+            await in_daemon_thread(lambda: _write_profiles(directory, wanted.value))
+        elif had_directory:
+            names = ", ".join(f"{SECCOMP_DIRECTORY}/{name}" for name in wanted.value)
+            log.warning("pods cannot use the seccomp profile %s until you make %s", names, directory)
+        had_directory = has_directory
         return _RECHECK_SECONDS
 
     follow()
@@ -53,8 +68,6 @@ def _profiles_in(snapshot: Snapshot) -> Iterator[tuple[str, Provider]]:
 
 
 def _write_profiles(directory: Path, providers_by_file: dict[str, Provider]) -> None:
-    if not directory.is_dir():
-        return
     for name, provider in providers_by_file.items():
         path, content = directory / name, provider.seccomp_profile(name).encode()
         with contextlib.suppress(FileNotFoundError):

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 MAX_INT64 = 2**63 - 1
+_MOST_MEBIBYTES = 256 * 1024  # No device that is counted in bytes has more than 256Gi.
 
 _MAX_LENGTH = 128
 _MAX_EXPONENT = 256  # beyond it, no number of that length is between a nano and MAX_INT64
@@ -63,6 +64,11 @@ UNITS = {
     "seconds": Notation(f"({_DURATION_PART})+", parse_duration, "90s or 5m"),
     "bytes": Notation(f"{_NUMBER}([KMGTPE]i|[kMGTPE])", parse_quantity, "64Mi"),
 }
+
+
+def is_likely_mebibytes(size: int, written: str = "") -> bool:
+    """Whether a size in bytes is so small, and so written, that it was probably meant as MiB."""
+    return size <= _MOST_MEBIBYTES and not written.strip().endswith("i")
 
 
 def format_binary(amount: int) -> str:

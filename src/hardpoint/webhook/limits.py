@@ -11,13 +11,11 @@ from typing import Any
 import msgspec
 
 from hardpoint._util.logs import printable
-from hardpoint.linux.quantity import MAX_INT64, format_binary, parse_quantity
+from hardpoint.linux.quantity import MAX_INT64, format_binary, is_likely_mebibytes, parse_quantity
 from hardpoint.webhook.pod import EPC, Container, Resources, Spec
 
 _DOMAIN = "sgx.intel.com"
 _MIB = 2**20
-# Azure's largest instance has 256Gi of EPC, so a plain number up to this was probably written for MiB.
-_LARGEST_EPC_IN_MIB = 256 * 1024
 
 
 class DeniedError(Exception):
@@ -159,6 +157,6 @@ def _doubts_of_aliases(limits: Mapping[str, int], aliases: Sequence[str]) -> Ite
 def _doubts_of_size(epc: int, written: object) -> list[str]:
     if epc == 0:  # Intel's webhook gives it the device too.
         return [f"{EPC} is 0, so it gets the enclave device and the scheduler counts none of its memory"]
-    if epc <= _LARGEST_EPC_IN_MIB and not str(written).endswith("i"):
+    if is_likely_mebibytes(epc, str(written)):
         return [f"{EPC} counts bytes, so it asks for only {epc} of them; for MiB, write {epc}Mi"]
     return []

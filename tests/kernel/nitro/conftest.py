@@ -12,14 +12,6 @@ from tests.kernel.nitro.machine import FOUR_CORES, NitroNode, NitroVm
 RECIPE_CONFIG = "nitro: {advertiseCpus: true, owner: container}"
 
 
-def pytest_generate_tests(metafunc):
-    """A test that is not about how the grant comes uses DRA only with --soak, since the guest is slow."""
-    if "agent_flags" in metafunc.fixturenames:
-        uses_dra = metafunc.definition.get_closest_marker("each_api") or metafunc.config.getoption("soak")
-        apis = ["device-plugin", "dra"] if uses_dra else ["device-plugin"]
-        metafunc.parametrize("agent_flags", apis, indirect=True, scope="package")
-
-
 @pytest.fixture(scope="package")
 def vm():
     with tempfile.TemporaryDirectory(prefix="hp", dir="/tmp") as directory:  # short, for its sockets
@@ -43,7 +35,7 @@ def _nitro_node(vm):
     node.down()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="package", params=["device-plugin", "dra"])
 def agent_flags(request, _nitro_node):
     """One agent serves the tests of each API."""
     yield "--api", request.param

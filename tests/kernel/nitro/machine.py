@@ -61,6 +61,9 @@ def enclave_pod(name, limits=SOUND, command=None):
 class NitroNode(node.Node):
     guest_script = Path(__file__).with_name("guest.py")
 
+    def install_providers(self, directory):
+        """It needs none but the built-in ones."""
+
     def configure(self, config):
         """A changed config also makes the agent look at the pool, of which no event tells it."""
         if not self._config.exists() or self._config.read_text() != config:

@@ -5,14 +5,13 @@ import signal
 import pytest
 
 from hardpoint.testing import AdmissionError
-from tests.enclave_pods import CPUS, MISTAKES, NO_CPUS, PAGES, RECIPE, SLOT, SOUND
+from tests.enclave_pods import CPUS, MISTAKES, NO_CPUS, PAGES, RECIPE_LIMITS, SLOT, SOUND
 from tests.kernel.nitro.machine import FOUR_CORES, SMALL_PAGES, TOOLS, enclave_pod
 from tests.kernel.test_simulation import differences, simulate
 
 DRIVER = "/sys/bus/pci/drivers/nitro_enclaves"
 
 
-@pytest.mark.each_api
 def test_four_enclaves_run_at_once_and_each_pod_that_goes_makes_room(vm, node):
     slots = {name: node.start_enclave(enclave_pod(name)) for name in "abcd"}
     assert sorted(slot["cid"] for slot in slots.values()) == [1000, 1001, 1002, 1003]
@@ -52,7 +51,6 @@ def test_only_its_own_pod_sees_an_enclave_crash(vm, node):
     assert vm.slots() == [survivor]
 
 
-@pytest.mark.each_api
 def test_no_enclave_notices_the_agent_stop_or_be_killed(vm, node, agent_flags):
     first = node.start_enclave(enclave_pod("first"))
     for how in (signal.SIGTERM, signal.SIGKILL):
@@ -64,7 +62,6 @@ def test_no_enclave_notices_the_agent_stop_or_be_killed(vm, node, agent_flags):
     assert node.exit_statuses() == {"first": None, "second": None}
 
 
-@pytest.mark.each_api
 def test_health_follows_the_driver(vm, node):
     address = vm.shell('cd "$1"; ls -d 0000:*', DRIVER)
     vm.shell('echo "$2" >"$1/unbind"', DRIVER, address)
@@ -77,8 +74,7 @@ def test_health_follows_the_driver(vm, node):
 
 
 def test_the_recipe_starts_an_enclave_on_a_page_from_the_boot(node):
-    limits = RECIPE["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
-    pod = enclave_pod("recipe", limits)
+    pod = enclave_pod("recipe", RECIPE_LIMITS)
     assert node.diagnose(pod) == []
     assert node.start_enclave(pod)["memory"] == 2**30
 
@@ -112,7 +108,6 @@ def test_qemu_starts_an_enclave_from_the_variables(vm, node):
     assert started == [(1000, 4, 128 * 2**20)], node.output("qemu")
 
 
-@pytest.mark.each_api
 def test_the_tdx_preset_gives_the_directory_for_quotes_and_no_more_of_configfs(vm, node):
     """This guest has the containers for it. Its kernel has the directory, but no TDX behind it."""
     vm.shell(

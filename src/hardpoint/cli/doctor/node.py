@@ -25,6 +25,7 @@ from hardpoint.cli.doctor.findings import (
     warning,
 )
 from hardpoint.cli.doctor.runtime import check_access, check_cdi, kubelet_is_unreachable
+from hardpoint.cli.doctor.seccomp import check_profile_directory
 from hardpoint.controllers.node.facts import refused_keys
 from hardpoint.core import cordons
 from hardpoint.core.baselines import UNCONFIGURED
@@ -53,6 +54,7 @@ def check_node(report: Report, node: Object | None, slices: list[Object] | None)
     yield from _check_state(report)
     yield from check_access(report)
     yield from check_cdi(report, node)
+    yield from check_profile_directory(report)
     if node:
         yield from _check_node_object(report, node, slices)
 

@@ -33,7 +33,7 @@ from hardpoint.cli.cluster.objects import (
     was_refused,
 )
 from hardpoint.cli.cluster.usage import ClusterUsage, Holder, Usage, in_cluster, on_node
-from hardpoint.cli.doctor import containers
+from hardpoint.cli.doctor import containers, seccomp
 from hardpoint.cli.doctor.absence import misnamed
 from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from hardpoint.cli.doctor.claims import Claims, read_claims
@@ -48,7 +48,6 @@ from hardpoint.cli.doctor.findings import (
     ok,
     warning,
 )
-from hardpoint.cli.doctor.kubelet_config import with_seccomp_default
 from hardpoint.cli.doctor.node import agent_faults, stale_remedy, why_stale
 from hardpoint.cli.doctor.runtime import check_access, check_cdi
 from hardpoint.cli.doctor.scheduling import explain_unscheduled
@@ -97,7 +96,9 @@ async def explain_pod(
         findings += explain_unscheduled(pod, claims, fleet, usage, neighbours)
         reports = {at: report for at, report in reports.items() if selects(pod["spec"], fleet.nodes[at])}
     summary = containers.summarise_for_providers(pod, claims, reports, usage)
-    summary = await with_seccomp_default(client, summary, fleet, usage)
+    summary, unanswered = await seccomp.with_kubelet_defaults(client, summary, fleet, usage)
+    findings += unanswered
+    findings += seccomp.check_named_profiles(summary, reports, fleet)
     findings += diagnosis.check_pod(summary)
     findings += containers.ask_providers(summary, kinds)
     findings += across_nodes(

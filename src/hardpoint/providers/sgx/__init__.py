@@ -24,7 +24,7 @@ from hardpoint.api.model import (
 )
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
-from hardpoint.linux.quantity import format_binary
+from hardpoint.linux.quantity import format_binary, is_likely_mebibytes
 from hardpoint.providers.sgx import hardware
 from hardpoint.providers.sgx.hardware import ENCLAVE_FILE, PROVISION_FILE
 
@@ -144,6 +144,9 @@ class Sgx(Provider, frozen=True):
         if not epc:
             remedy = "The size is the sum of the ranges in `dmesg | grep 'EPC section'`."
             yield Finding("warning", "SGX", why_unknown, remedy)
+        elif self.epc_bytes and is_likely_mebibytes(epc):
+            cause = f"sgx.epcBytes counts bytes, so the node offers only {epc} of them"
+            yield Finding("warning", "SGX", cause, f"For MiB, write {epc}Mi.")
         elif measured and epc > measured:
             cause = f"sgx.epcBytes is {epc}, but the kernel has only {measured} bytes of EPC"
             yield Finding("warning", "SGX", cause, "Remove sgx.epcBytes, unless enclaves are meant to page.")

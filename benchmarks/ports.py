@@ -12,6 +12,7 @@ from tests.cluster.ports_rig import NIC, rigged
 from tests.support import HARDPOINT
 
 PLUGINS = "/usr/lib/cni"
+SANDBOX_SECONDS = 0.4  # from a pod's admission to its container's start, as on the real cluster
 ROUTES = "routes: [{dst: 239.0.0.0/8}, {dst: 10.9.0.0/16, gw: 192.0.2.254}]"
 CASES = {
     "A move with an address": ("192.0.2.7/24", ""),
@@ -46,6 +47,7 @@ async def _move(address, network, rounds):
         for _ in range(rounds):
             await asyncio.sleep(1.5)  # past the scans that follow a return
             with contextlib.closing(rig.schedule("trader", address)):
+                await asyncio.sleep(SANDBOX_SECONDS)
                 with timed(samples):
                     await rig.start_container()
                 rig.delete("trader")
@@ -63,6 +65,7 @@ async def _child(rounds):
         for number in range(rounds):
             await asyncio.sleep(1.5)
             with contextlib.closing(rig.schedule("trader", "", [child])):
+                await asyncio.sleep(SANDBOX_SECONDS)
                 with timed(ours):
                     await rig.start_container(child)
                 rig.delete("trader")

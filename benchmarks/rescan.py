@@ -1,9 +1,11 @@
 """How a rescan grows with the number of devices."""
 
 import asyncio
+import os
 import statistics
 import time
 
+from benchmarks.busy_node import SOCKETS, busy_node
 from benchmarks.measuring import print_table, resident_mib, rounded, scratch, timed
 from hardpoint import Held, Host
 from hardpoint.config import Source
@@ -52,7 +54,7 @@ def _rescan_functions(host, config, rounds):
                 scans[key] = well_formed(providers[key].scan(seen, Held(known=True)), seen, before)
                 assert before in (None, scans[key])
         cpu.append((time.thread_time() - began) * 1000)
-    healthy = [each for scan in scans.values() for each in scan.resources[0].devices if each.healthy]
+    healthy = [device for scan in scans.values() for device in scan.resources[0].devices if device.healthy]
     assert len(healthy) == CARDS * VFS
     return len(scans), *(rounded(statistics.median(samples[1:])) for samples in (cpu, wall))
 
@@ -66,6 +68,11 @@ def _functions(rounds):
                 pci_host.make_vfs(host, address, [driver] * VFS)
             for config in (ONE_ENTRY % driver, BY_CARD):
                 yield driver, *_rescan_functions(host, config, rounds)
+            if driver == "iavf" and os.geteuid() == 0:
+                cards = [[f"ens{card}v{number}" for number in range(VFS)] for card in range(CARDS)]
+                with busy_node(host, cards):
+                    for config in (ONE_ENTRY % driver, BY_CARD):
+                        yield f"{driver}, with {SOCKETS:,} sockets", *_rescan_functions(host, config, rounds)
 
 
 async def run(rounds):

@@ -296,7 +296,7 @@ async def test_rarer_routes_go_along_and_come_back(rig):
         "route add 2001:db8:e::/64 via 2001:db8:f::2 pref high",
     )
     before = describe(rig.node, FIRST)
-    await rig.start("network: {keep: true}")
+    await rig.start("network: {keep: true}", allocatable=1)  # A route needs the other port's address.
     pod = rig.schedule("trader", "")
     await rig.start_container()
     assert {"239.0.0.0/8", "10.22.0.0/16"} <= {each["dst"] for each in describe(pod, FIRST)["routes"]}

@@ -51,13 +51,44 @@ def in_file(rig, path, text):
 
 
 @contextlib.contextmanager
-def tunnel(rig, ends):
-    rig.node.ip(f"link add vx up type vxlan id 1 dstport 4789 {ends}")
+def datagrams(rig, server, local_port=0):
+    with rig.node.entered():
+        client = socket.socket(type=socket.SOCK_DGRAM)
+    with client:
+        client.bind(("", local_port))
+        client.connect((server, 514))
+        yield
+
+
+@contextlib.contextmanager
+def between(namespace, making, removing):
+    namespace.ip(making)
     yield
-    rig.node.ip("link delete vx")
+    namespace.ip(removing)
 
 
-async def test_a_port_is_withheld_while_a_connection_or_storage_of_the_node_goes_through_it(rig):
+def tunnel(rig, ends):
+    return between(rig.node, f"link add vx up type vxlan id 1 dstport 4789 {ends}", "link delete vx")
+
+
+@contextlib.contextmanager
+def ipsec(rig, selector, template):
+    shell(rig.node, f"ip xfrm policy add {selector} dir out tmpl {template}")
+    yield
+    shell(rig.node, "ip xfrm policy flush")
+
+
+@contextlib.contextmanager
+def child_in_a_pod(rig):
+    """As the macvlan CNI plugin leaves it, beside the pod's veth link."""
+    pod = rig.namespace()
+    rig.node.ip(f"link add cni0 type veth peer name eth0 netns {pod.pid}")
+    rig.node.ip(f"link add net1 link ens1f0 netns {pod.pid} type macvlan")
+    yield
+    pod.ip("link delete net1")
+
+
+async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(rig):
     await rig.configure(
         "link set ens1f0 up",
         "address add 192.0.2.1/24 dev ens1f0",
@@ -74,12 +105,21 @@ async def test_a_port_is_withheld_while_a_connection_or_storage_of_the_node_goes
     def mount(rest):
         return in_file(rig, "/proc/1/mountinfo", f"40 1 0:50 / /data rw shared:1 - {rest}")
 
+    foreign = "172.28.0.0/16 dev ens1f1 src 192.0.2.1"
     uses = [
         ("with 192.0.2.254", connection(rig, "192.0.2.254")),
         ("with 2001:db8:a::fe", connection(rig, "2001:db8:a::fe")),
         ("with fe80::2", connection(rig, "fe80::2%ens1f0")),
         ("with 192.0.2.254", connection(rig, "::ffff:192.0.2.254")),
         ("with 10.9.0.1", connection(rig, "10.9.0.1", source="172.31.0.1")),
+        ("with 10.9.0.2", datagrams(rig, "10.9.0.2")),
+        (
+            "IPsec to 10.9.0.3",
+            ipsec(rig, "dst 172.29.0.0/16", "src 192.0.2.1 dst 10.9.0.3 proto esp mode tunnel"),
+        ),
+        ("IPsec to 2001:db8:a::3", ipsec(rig, "dst 2001:db8:a::3", "proto esp mode transport")),
+        ("route to 172.28.0.0/16", between(rig.node, f"route add {foreign}", f"route delete {foreign}")),
+        ("macvlan link in another network namespace", child_in_a_pod(rig)),
         ("tunnel vx", tunnel(rig, "local 2001:db8:a::1")),
         ("tunnel vx", tunnel(rig, "remote 10.9.0.1")),
         ("nfs4 mount from 10.9.0.7", mount("nfs4 filer:/x rw,clientaddr=10.1.1.1,addr=10.9.0.7")),
@@ -91,14 +131,15 @@ async def test_a_port_is_withheld_while_a_connection_or_storage_of_the_node_goes
     for why, use in uses:
         with use:
             rig.schedule("trader", "")
-            with pytest.raises(AdmissionError, match=f"is not moved: it carries .*{why}"):
+            with pytest.raises(AdmissionError, match=f"is not moved: it .*{why}"):
                 await rig.start_container()
             rig.delete("trader")
             await rig.kubelet.until(lambda: not rig.kubelet.devices[NIC][FIRST])
             assert rig.kubelet.devices[NIC][SECOND]
         await rig.kubelet.until_allocatable(NIC, 2)
     pod = rig.schedule("trader", "")
-    await rig.start_container()
+    with datagrams(rig, "192.0.2.254", local_port=68):  # NetworkManager's DHCP client keeps such a socket.
+        await rig.start_container()
     assert describe(pod, FIRST)
 
 

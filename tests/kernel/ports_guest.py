@@ -3,6 +3,7 @@
 ports_guest.py DIRECTORY      each line in the FIFO DIRECTORY/calls gets a reply in the FIFO DIRECTORY/replies
 """
 
+import base64
 import json
 import logging.handlers
 import os
@@ -10,6 +11,7 @@ import sys
 from pathlib import Path
 
 import msgspec
+from pyroute2 import WireGuard
 
 from hardpoint import Attachment, Device, Held, Host, Sandbox
 from hardpoint.providers.onload import Onload
@@ -62,6 +64,12 @@ def check(address):
 def release(address):
     provider.release(Host(), attachments[address])
     del attachments[address]
+
+
+def add_wireguard_peer(link, address, mark):
+    peer = {"public_key": base64.b64encode(bytes(range(32))), "endpoint_addr": address, "endpoint_port": 51}
+    with WireGuard() as wireguard:
+        wireguard.set(link, fwmark=int(mark), peer=peer)
 
 
 def as_released(address):

@@ -12,10 +12,11 @@ from hardpoint import Attachment, Device, Held, Host, Sandbox
 from hardpoint._util.errors import ConfigError
 from hardpoint.kubelet.deviceplugin.preference import prefer
 from hardpoint.linux import sriov
-from hardpoint.ports import vf
+from hardpoint.ports import lending, vf
 from hardpoint.ports.vf import VfSettings
 from hardpoint.testing import pci_host, simulate
 from hardpoint.testing.pci_host import ACCELERATOR, CONSOLE, DISK, INTEL, SPARE, UPLINK, home, rebind
+from tests.released.files import released
 from tests.support import load
 
 NAME = "devic.es/fast"
@@ -356,6 +357,44 @@ def test_virtual_functions_are_unhealthy_while_their_parent_is_set_down(host):
     assert list(found) == VF and all("ens2f0, is down" in problem for problem in found.values())
 
 
+def test_a_bonded_virtual_function_is_judged_in_its_pod_and_not_by_its_parent(host):
+    host.write(f"{home(host, INTEL)}/net/ens2f0/carrier", 0)
+    sandbox = Sandbox("s", "n", "p", "u", "/gone", 1)
+    (stored,) = released("attachments.json", "0.1.0")["records"].values()
+    link = stored["attachment"]["saved"]
+    attachments = {
+        address: Attachment(NAME, address, sandbox, link | {"pod": in_pod})
+        for address, in_pod in (
+            (VF[0], {"driver": "iavf", "name": "a", "network": {"bond": {}}, "bond": "pair0"}),
+            (VF[1], {"driver": "iavf", "name": "b", "network": {}}),
+        )
+    }
+    held = Held(holding(*attachments).devices, True, attachments)
+    found = devices(host, entry("drivers: [iavf]", "mode: exclusive, network: {bond: {}}"), held)
+    assert found[VF[0]].healthy
+    assert all("ens2f0, has no carrier" in found[address].problem for address in VF[1:3])
+
+
+def test_the_address_annotation_does_not_count_a_vfio_function(untouched, monkeypatch):
+    config = entry("drivers: [iavf]", "mode: exclusive")
+    port = devices(untouched, config)[VF[0]]
+    vfio = devices(untouched, entry("drivers: [vfio-pci]", "vf: {vlan: 5}"))[VF[4]]
+    monkeypatch.setattr(lending, "lend", lambda host, held, ports, *_: ports)
+    (lent,) = (
+        load(config)
+        .providers[f"pci/{NAME}"]
+        .attach(
+            Host(untouched.root),
+            Held(attaching=(("devic.es/dpdk", vfio), (NAME, port))),
+            [port],
+            Sandbox("s", "n", "p", "u", "/x", 1),
+            {"sfc-nic-ip": "192.0.2.7/24"},
+            None,
+        )
+    )
+    assert lent.network.addresses == ("192.0.2.7/24",)
+
+
 def test_a_forced_link_does_not_follow_the_cable(host, monkeypatch):
     states = {0: 1, 1: 2, 2: 0}  # on, off and auto
     answer = {number: {sriov.VfAttribute.LINK_STATE: struct.pack("I", states[number])} for number in states}
@@ -453,6 +492,8 @@ def test_kubevirt_is_told_the_functions_that_have_vfio(untouched):
     ("keys", "of_class", "of_claim", "outcome"),
     [
         ("vf: {vlan: 5, trust: false}", {"vf": {"vlan": 6}}, {}, VfSettings(vlan=6, trust=False)),
+        ("vf: {vlan: 5}", {"vf": {"qos": 3}}, {}, VfSettings(vlan=5, qos=3)),
+        ("vf: {}", {"vf": {"qos": 3}}, {}, "also set vlan"),
         ("vf: {vlan: 5}", {}, {"vf": {"vlan": 6}}, "add vf to claimsMaySet"),
         ("mode: exclusive", {"vf": {"vlan": 5}}, {"vf": {"trust": True}}, "add vf to claimsMaySet"),
         (

@@ -16,6 +16,7 @@ from hardpoint.linux.netdev import mac_of
 from hardpoint.linux.pci import PciFunction, interface_names
 from hardpoint.linux.routing import Prefix
 from hardpoint.linux.sysfs import link_target, names_in
+from hardpoint.linux.tunnels import tunnels
 
 HAS_VIRTUAL_FUNCTIONS = "has virtual functions enabled"
 
@@ -71,7 +72,20 @@ def interfaces_in_use(host: Host, directories: Mapping[str, str], lifelines: Seq
             reasons[name] = f"is a member of {link_target(host, f'{directory}/master') or 'a bond or bridge'}"
         elif uppers:
             reasons[name] = f"is the parent of {', '.join(uppers)}"
-    return traffic_through(host, directories, lifelines) | reasons
+    return traffic_through(host, directories, lifelines) | _parents_of_pods_links(host, directories) | reasons
+
+
+def _parents_of_pods_links(host: Host, directories: Mapping[str, str]) -> dict[str, str]:
+    if not directories:
+        return {}
+    kinds = {child.lower: child.kind for child in routing.children_elsewhere()}
+    reasons = {
+        _name_among(host, directories, link): f"is the parent of a {kind} link in another network namespace"
+        for link, kind in kinds.items()
+    }
+    reasons.pop("", None)
+    recorded = with_recorded(host, "parents-of-links", reasons)
+    return {name: reason for name, reason in recorded.items() if name in directories}
 
 
 def traffic_through(host: Host, directories: Mapping[str, str], lifelines: Sequence[str]) -> dict[str, str]:
@@ -97,17 +111,7 @@ def _with_default_route(host: Host) -> Iterator[str]:
 
 def _ask_kernel(host: Host, directories: Mapping[str, str], lifelines: Sequence[str]) -> dict[str, str]:
     """The cost is one listing each of addresses, routes and connections, for any number of interfaces."""
-
-    @functools.cache
-    def name_if_asked(link: int) -> str:
-        try:
-            name = socket.if_indextoname(link)
-        except OSError:
-            return ""
-        # The host's files may be another machine's, with an interface of the same name.
-        is_same = name in directories and host.read(f"{directories[name]}/address") == mac_of(name)
-        return name if is_same else ""
-
+    name_if_asked = functools.cache(functools.partial(_name_among, host, directories))
     reasons: dict[str, str] = {}
     for link, reason in _uses(host, lambda link: bool(name_if_asked(link)), lifelines):
         if name := name_if_asked(link):
@@ -115,9 +119,21 @@ def _ask_kernel(host: Host, directories: Mapping[str, str], lifelines: Sequence[
     return reasons
 
 
+def _name_among(host: Host, directories: Mapping[str, str], link: int) -> str:
+    """Empty if the link is none of those interfaces."""
+    try:
+        name = socket.if_indextoname(link)
+    except OSError:
+        return ""
+    # The host's files may be another machine's, with an interface of the same name.
+    is_same = name in directories and host.read(f"{directories[name]}/address") == mac_of(name)
+    return name if is_same else ""
+
+
 def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Links with their reasons, the weightiest first."""
-    routes = [route for route in routing.routes() if any(map(is_asked, route.links))]
+    all_routes = list(routing.routes())
+    routes = [route for route in all_routes if any(map(is_asked, route.links))]
     owners = {
         address: link
         for address, link in routing.addresses()
@@ -138,12 +154,16 @@ def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str])
         elif route.is_exotic:
             reason = f"has a route to {route.destination} with nhid, encap or from"
             yield route.links[0], f"{reason}, which a return could not restore"
+    for route in all_routes:
+        owner = owners.get(route.source)
+        if owner and owner not in route.links:
+            yield owner, f"has the source address of another interface's route to {route.destination}"
     if routes or owners:
-        for tunnel in routing.tunnels():
-            reason = f"carries the node's tunnel {tunnel.name}"
+        for tunnel in tunnels():
+            reason = f"carries the node's {tunnel.title}"
             yield owners.get(tunnel.local, 0), reason
             if tunnel.remote:
-                yield routing.link_towards(tunnel.remote, tunnel.local), reason
+                yield routing.link_towards(tunnel.remote, tunnel.local, tunnel.mark), reason
     if routes:
         for server, storage in _storage_servers(host):
             yield (
@@ -172,7 +192,8 @@ def _connections(
                 yield from _connections(other_owners, [route for route in routes if link not in route.links])
                 return
     except OSError as error:
-        reason = f"may carry a connection, and those cannot be listed ({error.strerror}): load tcp_diag"
+        remedy = "load tcp_diag and udp_diag"
+        reason = f"may carry a connection, and those cannot be listed ({error.strerror}): {remedy}"
         yield from ((link, reason) for link in open_links)
 
 

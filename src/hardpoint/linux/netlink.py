@@ -9,7 +9,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-SOCK_DIAG = 4  # a protocol, beside socket.NETLINK_ROUTE
+SOCK_DIAG, XFRM, GENERIC = 4, 6, 16  # protocols, beside socket.NETLINK_ROUTE
 CREATE = 0x600  # NLM_F_CREATE and NLM_F_EXCL
 
 _HEADER = struct.Struct("IHHII")
@@ -25,9 +25,9 @@ def dump(kind: int, payload: bytes, protocol: int = socket.NETLINK_ROUTE) -> Ite
     return _exchange(kind, payload, _DUMP, protocol)
 
 
-def request(kind: int, payload: bytes, flags: int = 0) -> bytes:
+def request(kind: int, payload: bytes, flags: int = 0, protocol: int = socket.NETLINK_ROUTE) -> bytes:
     """Asks about one thing, or changes it. Gives the body of the answer, if there is one. Raises OSError."""
-    return b"".join(_exchange(kind, payload, flags | _ACKNOWLEDGE, socket.NETLINK_ROUTE))
+    return b"".join(_exchange(kind, payload, flags | _ACKNOWLEDGE, protocol))
 
 
 def attribute(kind: int, content: bytes) -> bytes:

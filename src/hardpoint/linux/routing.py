@@ -1,9 +1,10 @@
-"""The addresses, routes, tunnels and TCP connections of this thread's network namespace.
+"""The addresses, routes, virtual links and connections of this thread's network namespace.
 
 Links go by their index.
 """
 
 import contextlib
+import itertools
 import socket
 import struct
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from hardpoint.linux import netlink
 
-_GET_LINK, _GET_ADDRESS, _GET_ROUTE, _GET_SOCKETS = 18, 22, 26, 20
+_GET_LINK, _GET_ADDRESS, _GET_ROUTE, _GET_SOCKETS, _GET_NAMESPACE_ID = 18, 22, 26, 20, 90
 _FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 _ADDRESS = struct.Struct("BBBBI")  # ifaddrmsg
@@ -19,23 +20,22 @@ _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 
 _ROUTE = struct.Struct("8BI")  # rtmsg
 _NEXT_HOP = struct.Struct("HBBI")  # rtnexthop
-_RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_MULTIPATH, _RTA_ENCAP_TYPE, _RTA_NH_ID = 1, 2, 4, 9, 21, 30
+_RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_PREFSRC, _RTA_MULTIPATH = 1, 2, 4, 7, 9
+_RTA_MARK, _RTA_ENCAP_TYPE, _RTA_NH_ID = 16, 21, 30
 UNICAST, MULTICAST = 1, 5
 _BY_THE_KERNEL = 2
 
 _LINK = struct.Struct("BxHiII")  # ifinfomsg
 _IFF_UP = 1
-_IFLA_IFNAME, _IFLA_LINKINFO, _IFLA_LINK_NETNSID = 3, 18, 37
+_IFLA_IFNAME, _IFLA_LINK, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_TARGET_NETNSID = 3, 5, 18, 37, 46
 _INFO_KIND, _INFO_DATA = 1, 2
-# By kind of tunnel: the attributes that may have its local address, and those for its remote one.
-_TUNNEL_ENDS = {
-    "vxlan": ((4, 17), (2, 16)),
-    "geneve": ((), (2, 7)),
-    **dict.fromkeys(("gre", "gretap", "ip6gre", "ip6gretap"), ((6,), (7,))),
-    **dict.fromkeys(("ipip", "sit", "ip6tnl"), ((2,), (3,))),
-}
+_CHILD_KINDS = ("macvlan", "macvtap", "ipvlan", "ipvtap", "vlan")
 
-_ESTABLISHED = 1 << 1
+_ANY_FAMILY = bytes(4)  # rtgenmsg
+_NETNSA_NSID, _NETNSA_FD = 1, 3
+
+_ESTABLISHED = 1 << 1  # A UDP socket is so once it is connected.
+_DHCP_CLIENT_PORTS = (68, 546)
 _FILTER = 1  # INET_DIAG_REQ_BYTECODE
 _JUMP, _IF_SOURCE, _IF_DESTINATION = 1, 7, 8
 _INSTRUCTION = struct.Struct("BBH")  # its code, and how far to skip if it holds and if it does not
@@ -58,6 +58,7 @@ class KernelRoute(NamedTuple):
     destination: Prefix
     links: list[int]  # several for a multipath route
     is_exotic: bool  # it has `nhid`, `encap` or `from`
+    source: bytes  # its `src`, or empty
 
 
 class Connection(NamedTuple):
@@ -66,10 +67,14 @@ class Connection(NamedTuple):
     bound_link: int  # 0 if it is bound to none
 
 
-class Tunnel(NamedTuple):
+class VirtualLink(NamedTuple):
+    ifindex: int
     name: str
-    local: bytes  # Either address is empty if the tunnel has no fixed one.
-    remote: bytes
+    kind: str
+    up: bool
+    settings: bytes  # the attributes of its kind
+    lower: int  # the link that it is built on, or 0
+    lower_namespace: int | None  # the ID of the namespace that it sends from, if that is not its own
 
 
 def as_text(address: bytes) -> str:
@@ -101,36 +106,62 @@ def routes() -> Iterator[KernelRoute]:
         if is_automatic and destination.startswith((b"\xfe\x80", b"\xff")):
             continue
         is_exotic = bool(source_length) or _RTA_ENCAP_TYPE in found or _RTA_NH_ID in found
-        yield KernelRoute(Prefix(destination, length), _links_of(found), is_exotic)
+        source = found.get(_RTA_PREFSRC, b"")
+        yield KernelRoute(Prefix(destination, length), _links_of(found), is_exotic, source)
 
 
-def tunnels() -> Iterator[Tunnel]:
-    """Those that are up, and that send from this namespace."""
-    for body in netlink.dump(_GET_LINK, bytes(_LINK.size)):
-        _, _, _, flags, _ = _LINK.unpack_from(body)
-        if not flags & _IFF_UP:
-            continue
+def virtual_links(namespace: int | None = None) -> Iterator[VirtualLink]:
+    """Of this namespace, or of the one that has that ID here."""
+    question = bytes(_LINK.size)
+    if namespace is not None:
+        question += netlink.attribute(_IFLA_TARGET_NETNSID, struct.pack("I", namespace))
+    for body in netlink.dump(_GET_LINK, question):
+        _, _, index, flags, _ = _LINK.unpack_from(body)
         link = netlink.attributes(body, _LINK.size)
         info = netlink.attributes(link.get(_IFLA_LINKINFO, b""))
-        kind = info.get(_INFO_KIND, b"").rstrip(b"\0").decode()
-        if kind in _TUNNEL_ENDS and _IFLA_LINK_NETNSID not in link:
-            settings = netlink.attributes(info.get(_INFO_DATA, b""))
-            local, remote = (_fixed_address(settings, kinds) for kinds in _TUNNEL_ENDS[kind])
-            yield Tunnel(link[_IFLA_IFNAME].rstrip(b"\0").decode(errors="replace"), local, remote)
+        if _INFO_KIND in info:
+            yield VirtualLink(
+                index,
+                link[_IFLA_IFNAME].rstrip(b"\0").decode(errors="replace"),
+                info[_INFO_KIND].rstrip(b"\0").decode(),
+                bool(flags & _IFF_UP),
+                info.get(_INFO_DATA, b""),
+                netlink.number(link.get(_IFLA_LINK, bytes(4))),
+                netlink.number(link[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in link else None,
+            )
 
 
-def _fixed_address(settings: dict[int, bytes], kinds: Sequence[int]) -> bytes:
-    """An address of zeros means any."""
-    return next((settings[kind] for kind in kinds if any(settings.get(kind, b""))), b"")
+def children_elsewhere() -> list[VirtualLink]:
+    """The links of other namespaces that are built on one of this namespace. sysfs shows none of them.
+
+    It finds a namespace that has an ID here, as each pod with a veth link has. It needs CAP_NET_ADMIN.
+    """
+    children = []
+    for body in list(netlink.dump(_GET_NAMESPACE_ID, _ANY_FAMILY)):
+        with contextlib.suppress(OSError):  # The namespace has just ended, or this process may not look.
+            children += [link for link in virtual_links(_namespace_id(body)) if link.kind in _CHILD_KINDS]
+    if not children:
+        return []
+    # This comes last, since a namespace gets an ID for itself only when an answer has to name it.
+    with open("/proc/thread-self/ns/net", "rb") as namespace:
+        question = _ANY_FAMILY + netlink.attribute(_NETNSA_FD, struct.pack("I", namespace.fileno()))
+        own = _namespace_id(netlink.request(_GET_NAMESPACE_ID, question))
+    return [link for link in children if link.lower_namespace == own]
 
 
-def link_towards(destination: bytes, source: bytes = b"") -> int:
+def _namespace_id(body: bytes) -> int:
+    return netlink.number(netlink.attributes(body, len(_ANY_FAMILY))[_NETNSA_NSID])
+
+
+def link_towards(destination: bytes, source: bytes = b"", mark: int = 0) -> int:
     """The link by which the kernel would send there; 0 if no route leads there."""
     bits = 8 * len(destination)
     question = _ROUTE.pack(_family_of(destination), bits, bits if source else 0, 0, 0, 0, 0, 0, 0)
     question += netlink.attribute(_RTA_DST, destination)
     if source:
         question += netlink.attribute(_RTA_SRC, source)
+    if mark:
+        question += netlink.attribute(_RTA_MARK, struct.pack("I", mark))
     with contextlib.suppress(OSError):
         answer = netlink.attributes(netlink.request(_GET_ROUTE, question), _ROUTE.size)
         return next(iter(_links_of(answer)), 0)
@@ -138,25 +169,28 @@ def link_towards(destination: bytes, source: bytes = b"") -> int:
 
 
 def connections(sources: Sequence[Prefix], destinations: Sequence[Prefix]) -> Iterator[Connection]:
-    """The established TCP connections, the kernel's own too, that come from or go to one of those prefixes.
+    """The connected TCP and UDP sockets, the kernel's own too, from or to one of those prefixes.
 
     The kernel does the choosing, so the rest cost next to nothing. Connections between the same two
-    addresses count as one. Raises OSError on a kernel that has no tcp_diag.
+    addresses count as one. A DHCP client's is left out, since it only keeps the link's own address.
+    Raises OSError on a kernel that lacks tcp_diag or udp_diag.
     """
     conditions = [_condition(_IF_SOURCE, prefix) for prefix in sources]
     conditions += [_condition(_IF_DESTINATION, prefix) for prefix in destinations]
     for start in range(0, len(conditions), _PREFIXES_IN_A_FILTER):
         program = _any_of(conditions[start : start + _PREFIXES_IN_A_FILTER])
-        for family in _FAMILIES:
-            yield from _matching_connections(family, program)
+        for protocol, family in itertools.product((socket.IPPROTO_TCP, socket.IPPROTO_UDP), _FAMILIES):
+            yield from _matching_connections(family, protocol, program)
 
 
-def _matching_connections(family: int, program: bytes) -> Iterator[Connection]:
-    question = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 0, _ESTABLISHED)
+def _matching_connections(family: int, protocol: int, program: bytes) -> Iterator[Connection]:
+    question = struct.pack("BBBxI48x", family, protocol, 0, _ESTABLISHED)
     question += netlink.attribute(_FILTER, program)
     size = 4 if family == socket.AF_INET else 16
     seen = set()
     for body in netlink.dump(_GET_SOCKETS, question, netlink.SOCK_DIAG):
+        if protocol == socket.IPPROTO_UDP and int.from_bytes(body[4:6]) in _DHCP_CLIENT_PORTS:
+            continue
         ends = body[8:44]  # inet_diag_sockid, without its ports and its cookie
         if ends not in seen:
             seen.add(ends)

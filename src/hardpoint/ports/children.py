@@ -60,12 +60,13 @@ def remove(saved: SavedChild, sandbox: Sandbox) -> None:
 def _make(node: Socket, arrival: Arrival, child: Wanted, present: Sequence[Link]) -> None:
     assert child.parent
     kind, parent_name, functions = child.parent
-    parent = links.link_named(node, parent_name)
+    on_node = {name: index for index, name in socket.if_nameindex()}
+    parent = on_node.get(parent_name)
     if parent is None:
         raise ValueError(f"{child.id} cannot be made: the node has no interface {parent_name}")
     name = arrival.choose_name(child, links.names_of(present))
     # The kernel looks for the index on the node too, where the request is made.
-    taken = {parent.ifindex, *(link.ifindex for link in present), *dict(socket.if_nameindex())}
+    taken = {*(link.ifindex for link in present), *on_node.values()}
     taken.update(saved.index for saved in arrival.records.values())  # those may be missing too
     index = next(number for number in itertools.count(_FIRST_INDEX) if number not in taken)
 
@@ -76,10 +77,10 @@ def _make(node: Socket, arrival: Arrival, child: Wanted, present: Sequence[Link]
         arrival.reserve(child.id, record)
     arrival.store(child.id, record)
     with attempting(f"add the {kind} link {name} to {parent_name}"):
-        where = {"index": index, "link": parent.ifindex, "net_ns_fd": arrival.namespace}
+        where = {"index": index, "link": parent, "net_ns_fd": arrival.namespace}
         node.link("add", ifname=name, kind=kind, **where, **_MODES[kind])
     for link in present:
-        if link.ifindex == parent.ifindex:
+        if link.ifindex == parent:
             log.warning(
                 "%s in pod %s/%s has the same index as %s on the node, which may keep kernel bypass from %s",
                 *(link.name, arrival.sandbox.namespace, arrival.sandbox.pod, parent_name, name),

@@ -66,9 +66,8 @@ def await_carrier(pod: Socket, ports: Mapping[str, Link]) -> None:
 def _fault_here(device_id: str, saved: SavedLink) -> PortFault | None:
     names = [name for _, name in socket.if_nameindex() if mac_of(name) == saved.mac]
     is_bonded = bool(saved.pod and saved.pod.bond)  # then its MAC may be another member's
-    if (
-        names and not is_bonded and all(map(has_carrier, names))
-    ):  # this is nearly always so, and far cheaper than netlink
+    # This is nearly always so, and far cheaper than netlink.
+    if names and not is_bonded and all(map(has_carrier, names)):
         _training[device_id] = 0
         return None
     with links.connect() as pod:

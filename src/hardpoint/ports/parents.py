@@ -12,7 +12,7 @@ from hardpoint.linux.netdev import Interface, read_interface
 from hardpoint.linux.pci import interface_problem
 from hardpoint.linux.sriov import ParentLinks
 from hardpoint.ports.network import CHILD_KIND
-from hardpoint.ports.offers import Candidate, Offered, attributes_of
+from hardpoint.ports.offers import Candidate, Offered, attributes_of, holders_of, under_held_card
 
 DEFAULT_COUNT = 110  # as many pods as a kubelet runs by default
 
@@ -29,6 +29,7 @@ def offer_children(
     """`count` links of that `kind` for each port or bond. Their IDs start with `prefix`."""
     offered = Offered({}, [])
     parents: dict[str, _Parent] = {}  # by PCI address, or by a bond's name
+    holders = holders_of(held)
     for candidate in candidates:
         function = candidate.function
         interface = function.interfaces[0] if function.interfaces else Interface("")
@@ -36,10 +37,10 @@ def offer_children(
         is_bond = bool(interface.master) and host.exists(f"/sys/class/net/{interface.master}/bonding")
         if is_bond:
             key, interface = interface.master, read_interface(host, interface.master)
-        if candidate.refusal:
-            offered.left_out.append(candidate)
-        elif interface.master:
+        refusal = candidate.refusal or under_held_card(function, holders, held)
+        if interface.master and not refusal:
             refusal = f"belongs to {interface.master}, so the kernel makes no {kind} link on it"
+        if refusal:
             offered.left_out.append(candidate._replace(refusal=refusal))
         else:
             parents.setdefault(key, _Parent(interface, [], is_bond)).members.append(candidate)

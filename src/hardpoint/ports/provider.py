@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from hardpoint.api.model import Attachment, Device, Held, NetworkData, Sandbox
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
+from hardpoint.linux.pci import is_for_user_space
 from hardpoint.ports.network import CHILD_KIND, ChildOf, PortConfig, Wanted, one_network_to_a_bond, resolve
 from hardpoint.ports.offers import bond_name, name_in_pod
 from hardpoint.ports.requests import (
@@ -118,4 +119,7 @@ class PortProvider(Provider, frozen=True):
 
 
 def _is_port(device: Device) -> bool:
+    """A VFIO function is attached too if it has `vf`, but gives its pod no link."""
+    if is_for_user_space(str(device.attributes.get("driver", ""))):
+        return False
     return "interface" in device.attributes or "pciAddress" in device.attributes

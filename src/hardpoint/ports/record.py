@@ -135,6 +135,8 @@ class SavedLink(_Lent, frozen=True):
     ipv4_conf: tuple[int, ...] = ()
     addr_gen_mode: int | None = None
     sysctls: dict[str, str] = {}  # the rest of them
+    token: str = ""  # IPv6's
+    ipv4_limits: dict[str, int] = {}  # of GSO and GRO
     programs: dict[str, list[int]] = {}  # the IDs of BPF programs, by hook
     entries: tuple[SavedEntry, ...] = ()
 

@@ -7,14 +7,19 @@ meet the wire.
 
 import contextlib
 import os
+import struct
 from collections.abc import Iterator
 
+from hardpoint.linux import netlink
 from hardpoint.ports import entries, ethtool, links, programs, sysctls
 from hardpoint.ports.links import Link, Socket, attempting
 from hardpoint.ports.record import Origin, SavedLink
 
 # IFF_DEBUG, _NOTRAILERS, _NOARP, _PROMISC, _ALLMULTI, _MULTICAST, _PORTSEL, _AUTOMEDIA and _DYNAMIC
 _SETTABLE_FLAGS = 0xF3A4
+_GET_LINK, _SET_LINK = 18, 19
+_LINK = struct.Struct("4xi8x")  # ifinfomsg
+_IPV4_LIMITS = {"gso_ipv4_max_size": 63, "gro_ipv4_max_size": 64}  # attributes that pyroute2 does not know
 
 
 class Refusals:
@@ -55,6 +60,8 @@ def capture(node: Socket, link: Link, speed: int, origin: Origin) -> SavedLink:
         ipv4_conf=families.ipv4_conf,
         addr_gen_mode=families.addr_gen_mode,
         sysctls=sysctls.of_link(link.name),
+        token=families.token,
+        ipv4_limits=_ipv4_limits(link),
         programs=programs.attached(link.ifindex),
         entries=tuple(entries.of_link(link.ifindex)),
     )
@@ -70,12 +77,14 @@ def restore(node: Socket, link: Link, saved: SavedLink, name: str) -> Refusals:
     _restore_programs(link, saved, refusals)  # first, since XDP limits the MTU and the channels
     _restore_altnames(node, link, saved, refusals)
     _restore_attributes(node, link, saved, refusals)
+    _restore_ipv4_limits(link, saved, refusals)  # after the general limits, which overwrite these
     refused_groups = _restore_groups(name, saved, list(saved.driver_settings))
-    refused_groups = _restore_groups(
-        name, saved, list(refused_groups)
-    )  # a later group may have been in the way
+    # A later group may have been in the way.
+    refused_groups = _restore_groups(name, saved, list(refused_groups))
     sysctls.restore_link(name, saved.sysctls)
     sysctls.restore_families(link.ifindex, saved.ipv4_conf, saved.addr_gen_mode)
+    with refusals.step("set its IPv6 token"):
+        sysctls.restore_token(link.ifindex, saved.token)
     refusals.lost += entries.restore(link.ifindex, saved.entries)
 
     if saved.up and not link.up:
@@ -146,6 +155,24 @@ def _restore_attributes(node: Socket, link: Link, saved: SavedLink, refusals: Re
     if changed:
         with refusals.step("set its flags", inherited=True):
             node.link("set", index=link.ifindex, flags=flags & changed, change=changed)
+
+
+def _ipv4_limits(link: Link) -> dict[str, int]:
+    """Linux has them from 6.3."""
+    found = netlink.attributes(netlink.request(_GET_LINK, _LINK.pack(link.ifindex)), _LINK.size)
+    return {key: netlink.number(found[kind]) for key, kind in _IPV4_LIMITS.items() if kind in found}
+
+
+def _restore_ipv4_limits(link: Link, saved: SavedLink, refusals: Refusals) -> None:
+    present = _ipv4_limits(link)
+    for key, value in saved.ipv4_limits.items():
+        if present.get(key) == value:
+            continue
+        limit = netlink.attribute(_IPV4_LIMITS[key], struct.pack("I", value))
+        try:
+            netlink.request(_SET_LINK, _LINK.pack(link.ifindex) + limit)
+        except OSError as error:
+            refusals.inherited.append(f"cannot set its {key} to {value}: {error.strerror}")
 
 
 def _restore_groups(name: str, saved: SavedLink, titles: list[str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from hardpoint.linux import netlink
 from hardpoint.linux.netlink import attribute, attributes
+from hardpoint.linux.routing import as_bytes, as_text
 
 WRITABLE = "/writable/proc/sys/net"
 RP_FILTER, ARP_ANNOUNCE, ARP_IGNORE = 8, 18, 19  # the kernel's IPV4_DEVCONF numbers
@@ -25,7 +26,7 @@ _GET_LINK, _SET_LINK = 18, 19
 _LINK = struct.Struct("4xi8x")  # ifinfomsg
 _IFLA_AF_SPEC = 26
 _INET_CONF = 1
-_INET6_FLAGS, _INET6_CONF, _INET6_ADDR_GEN_MODE = 1, 2, 8
+_INET6_FLAGS, _INET6_CONF, _INET6_TOKEN, _INET6_ADDR_GEN_MODE = 1, 2, 7, 8
 _DISABLE_IPV6 = 26  # its place in _INET6_CONF
 _READY = 0x80000000  # IF_READY
 
@@ -39,6 +40,7 @@ class Families(NamedTuple):
 
     ipv4_conf: tuple[int, ...]  # all of net.ipv4.conf.<link>, in the kernel's order
     addr_gen_mode: int | None
+    token: str  # as `ip token` shows it, or empty
     # It has had none since it was last set up. Only IPv6 remembers, so this is false where that is off.
     awaits_first_carrier: bool
 
@@ -50,10 +52,11 @@ def families(index: int) -> Families:
     ipv6 = attributes(by_family.get(socket.AF_INET6, b""))
     ipv4_conf = tuple(array.array("i", ipv4.get(_INET_CONF, b"")))
     if not ipv6:
-        return Families(ipv4_conf, None, False)
+        return Families(ipv4_conf, None, "", False)
     is_disabled = array.array("i", ipv6[_INET6_CONF])[_DISABLE_IPV6]
     is_ready = netlink.number(ipv6[_INET6_FLAGS]) & _READY
-    return Families(ipv4_conf, ipv6[_INET6_ADDR_GEN_MODE][0], not (is_disabled or is_ready))
+    token = as_text(ipv6[_INET6_TOKEN]) if any(ipv6[_INET6_TOKEN]) else ""
+    return Families(ipv4_conf, ipv6[_INET6_ADDR_GEN_MODE][0], token, not (is_disabled or is_ready))
 
 
 def restore_families(index: int, ipv4_conf: tuple[int, ...], addr_gen_mode: int | None) -> None:
@@ -66,6 +69,12 @@ def restore_families(index: int, ipv4_conf: tuple[int, ...], addr_gen_mode: int 
         set_ipv4(index, changes)
     if addr_gen_mode is not None and present.addr_gen_mode not in (None, addr_gen_mode):
         _set_family(index, socket.AF_INET6, attribute(_INET6_ADDR_GEN_MODE, bytes([addr_gen_mode])))
+
+
+def restore_token(index: int, token: str) -> None:
+    """The kernel takes one only while the link's sysctls accept router advertisements."""
+    if token and families(index).token != token:
+        _set_family(index, socket.AF_INET6, attribute(_INET6_TOKEN, as_bytes(token)), "its IPv6 token")
 
 
 def set_ipv4(index: int, values: Mapping[int, int]) -> None:
@@ -116,8 +125,8 @@ def _root() -> str:
     return WRITABLE if os.path.isdir(WRITABLE) else "/proc/sys/net"
 
 
-def _set_family(index: int, family: int, content: bytes) -> None:
+def _set_family(index: int, family: int, content: bytes, what: str = "its sysctls") -> None:
     try:
         netlink.request(_SET_LINK, _LINK.pack(index) + attribute(_IFLA_AF_SPEC, attribute(family, content)))
     except OSError as error:
-        raise OSError(error.errno, f"cannot set its sysctls: {error.strerror}") from error
+        raise OSError(error.errno, f"cannot set {what}: {error.strerror}") from error

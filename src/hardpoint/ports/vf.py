@@ -55,13 +55,16 @@ class VfSettings(Struct, frozen=True, rename="camel", forbid_unknown_fields=True
                 raise ValueError(f"mac: {self.mac[:60]!r} is not a MAC, such as 02:00:00:00:00:01")
             if self.mac == _NO_MAC or int(self.mac[:2], 16) & 1:
                 raise ValueError(f"mac: {self.mac} is a multicast or zero address, which a port cannot have")
+
+    def check_together(self) -> None:
+        """For what an entry, a class and a claim come to, as each may bring some keys. Raises ValueError."""
         if self.qos and not self.vlan:
-            raise ValueError("qos: is a field of the VLAN's tag; also set vlan")
+            raise ValueError("vf.qos: is a field of the VLAN's tag; also set vlan")
         if self.max_tx_rate and (self.min_tx_rate or 0) > self.max_tx_rate:
-            raise ValueError("minTxRate: is more than maxTxRate")
+            raise ValueError("vf.minTxRate: is more than maxTxRate")
 
     def overridden_by(self, other: "VfSettings") -> "VfSettings":
-        """Key by key. Raises ValueError."""
+        """Key by key."""
         given = {key: value for key, value in asdict(other).items() if value is not None}
         return VfSettings(**asdict(self) | given)
 

@@ -73,7 +73,9 @@ class _Inputs(NamedTuple):
         listed = (allocation for allocation in snapshot.allocations if allocation.phase is not Phase.GRANTED)
         held = {allocation.device: allocation.present_hardware for allocation in listed}
         for_all = snapshot.held.known, snapshot.held.lifelines, snapshot.cordoned_hardware
-        return cls(held, snapshot.held.attachments, for_all)
+        # A move saves its record several times, and must not compete with a round of scans for each.
+        attachments = {id: replace(found, saved=None) for id, found in snapshot.held.attachments.items()}
+        return cls(held, attachments, for_all)
 
 
 class Scans:

@@ -18,6 +18,7 @@ from hardpoint.api.model import Attachment, Device, NetworkData, Sandbox
 from hardpoint.clients.cri import ContainerRuntime, sandbox_at
 from hardpoint.clients.proto.cri_pb2 import PodSandbox
 from hardpoint.config import Options
+from hardpoint.core.snapshot import Snapshot
 from hardpoint.linux.host import Host, boot_id
 from hardpoint.loop import CoreLoop
 from hardpoint.ports.attach.health import AttachmentHealth
@@ -104,9 +105,8 @@ class Executor:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._health.run())
             retry = Backoff(POLL_SECONDS, POLL_SECONDS)
-            await reconcile(
-                "looking after attached devices", self._step, [self._core.snapshot], self._wake, retry
-            )
+            demand = self._core.select(_demand)
+            await reconcile("looking after attached devices", self._step, [demand], self._wake, retry)
 
     async def _step(self) -> float | None:
         """It looks even with nothing to do, so that a wrong --cri-socket is logged before a pod needs it."""
@@ -320,6 +320,11 @@ class Executor:
             log.info("%s: %s is back from pod %s", attachment.resource, attachment.id, pod)
         await self._health.load()
         return problem
+
+
+def _demand(snapshot: Snapshot) -> object:
+    """What decides where devices belong. The records are left out, since each step reads them anyway."""
+    return snapshot.offers, snapshot.allocations, snapshot.claims
 
 
 def _on_host_network(ids: Collection[str]) -> HardpointError:

@@ -49,7 +49,10 @@ class Pci(Settings, frozen=True):
     def _vf_of(self, device: Device) -> VfSettings | None:
         """The class's keys win over the entry's, and the claim's over both. Raises ValueError."""
         asked = resolve(Network(), port_configs(device)).vf
-        return self.vf.overridden_by(asked) if self.vf and asked else asked or self.vf
+        merged = self.vf.overridden_by(asked) if self.vf and asked else asked or self.vf
+        if merged:
+            merged.check_together()
+        return merged
 
     def host_network_obstacle(self) -> str:
         """Otherwise the pod would have the function without its VLAN."""

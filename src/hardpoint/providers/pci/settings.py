@@ -57,6 +57,8 @@ class Settings(PortProvider, frozen=True, kw_only=True):
             raise ValueError("vf: is for a function that has one holder; remove vf or count")
         if self.vf and self.device_type == "accelerator":
             raise ValueError("vf: is for the functions of a network card; remove this key")
+        if self.vf:
+            self.vf.check_together()
         check_env(self.env)
         try:
             _ = self.info_by_address

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from hardpoint import Held, Host
+from hardpoint import Held, Host, Provider, Resource
 from hardpoint.config import Source
+from hardpoint.core.snapshot import Offer
 from hardpoint.providers import installed
 from hardpoint.testing.agent import reserve_port
 
@@ -127,3 +128,8 @@ def scan(host, config="", key=None, environ=None, held=None):
     providers = load(config, environ).providers
     key = key or next(name for name in providers if name.startswith("devices/"))
     return providers[key].scan(Host(host.root), held or Held(known=True))
+
+
+def offer_of(devices):
+    """`devices` are by ID, and all of them are free."""
+    return Offer(Resource("devic.es/any", tuple(devices.values())), "device-plugin", "", Provider())

@@ -1,5 +1,6 @@
 from hardpoint import Device, DeviceNode, Grant, Hardware
 from hardpoint.kubelet.deviceplugin.preference import prefer
+from tests.support import offer_of
 
 
 def replicas(target=""):
@@ -8,15 +9,15 @@ def replicas(target=""):
 
 
 def test_one_container_gets_different_hardware():
-    assert prefer(replicas(), list(replicas()), ["b2"], 4) == ["b2", "a0", "c0", "a1"]
+    assert prefer(offer_of(replicas()), list(replicas()), ["b2"], 4) == ["b2", "a0", "c0", "a1"]
 
 
 def test_the_least_used_hardware_goes_first():
-    assert prefer(replicas(), ["a2", "b1", "b2", "c2", "unknown"], [], 1) == ["b1"]
+    assert prefer(offer_of(replicas()), ["a2", "b1", "b2", "c2", "unknown"], [], 1) == ["b1"]
 
 
 def test_hardware_that_would_collide_in_the_container_is_avoided():
-    assert prefer(replicas("/dev/fixed"), list(replicas()), [], 2) == ["a0", "a1"]
+    assert prefer(offer_of(replicas("/dev/fixed")), list(replicas()), [], 2) == ["a0", "a1"]
 
 
 def functions(*places):
@@ -34,14 +35,14 @@ def functions(*places):
 
 def test_functions_keep_to_one_numa_node():
     devices = functions((0, "a"), (1, "b"), (0, "c"), (1, "d"), (1, "e"))
-    assert prefer(devices, list(devices), [], 2) == ["0", "2"]
-    assert prefer(devices, list(devices), [], 3) == ["1", "3", "4"]
-    assert prefer(devices, list(devices), ["3"], 2) == ["3", "1"]
-    assert prefer(devices, list(devices), [], 4) == ["1", "3", "4", "0"]
-    assert prefer(devices | {"unlisted": Device("unlisted")}, list(devices), [], 2) == ["0", "2"]
+    assert prefer(offer_of(devices), list(devices), [], 2) == ["0", "2"]
+    assert prefer(offer_of(devices), list(devices), [], 3) == ["1", "3", "4"]
+    assert prefer(offer_of(devices), list(devices), ["3"], 2) == ["3", "1"]
+    assert prefer(offer_of(devices), list(devices), [], 4) == ["1", "3", "4", "0"]
+    assert prefer(offer_of(devices | {"unlisted": Device("unlisted")}), list(devices), [], 2) == ["0", "2"]
 
 
 def test_functions_waste_as_little_of_an_iommu_group_as_they_can():
     devices = functions((0, "a"), (0, "a"), (0, "b"))
-    assert prefer(devices, list(devices), [], 1) == ["2"]
-    assert prefer(devices, list(devices), [], 2) == ["0", "1"]
+    assert prefer(offer_of(devices), list(devices), [], 1) == ["2"]
+    assert prefer(offer_of(devices), list(devices), [], 2) == ["0", "1"]

@@ -22,6 +22,7 @@ from hardpoint.core.following import FileQuery
 from hardpoint.core.grants import (
     ContainerRequest,
     NotVacatedError,
+    active_allocations,
     grant_to_claim,
     grant_to_container,
     start_obstacle,
@@ -292,8 +293,8 @@ class Agent:
 
     def before_start(self, resource, ids):
         """As `Admissions.before_start`."""
-        allocations = self._allocations(resource, ids)
-        if not allocations or any(allocation.provisional for allocation in allocations):
+        allocations = active_allocations(self.state, resource, ids)
+        if len(allocations) < len(ids) or any(allocation.provisional for allocation in allocations):
             self._ask_kubelet()
         moving = [held for held in self._allocations(resource, ids) if held.has_files_that_move]
         self._read_files(moving)

@@ -150,7 +150,7 @@ class Oracle:
             if not (has_links or is_as_granted):
                 return False
         pods = self.node.pods.values()
-        return all(pod.files and not (pod.deleted or self.is_stale(pod)) for pod in pods)
+        return all(pod.files and not (pod.deleted or pod.is_init or self.is_stale(pod)) for pod in pods)
 
     def agent_forgets(self):
         for _, holding in self._holders():

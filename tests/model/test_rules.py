@@ -282,6 +282,22 @@ each_day = pytest.mark.parametrize(
 )
 
 
+def test_an_init_container_that_no_agent_knows_of_does_not_start_with_another_stick():
+    with Machine() as machine:
+        machine.do("edit_entry", "one", Entry("glob"))
+        for stick in ("a", "b"):
+            machine.do("plug_or_unplug", stick)
+        machine.do("start_pod", 0, 0, None, False, False, "initialises")
+        node = machine.node
+        (pod,) = node.pods.values()
+        node.stop_container(pod)
+        node.stop_agent(killed=True)
+        (machine.root / "state/hardware.json").unlink()
+        machine.start_agent()
+        node.start_container(pod)
+        assert not pod.files and "create the pod again" in pod.why_waiting
+
+
 def live(day, api):
     with Machine(day.runtime) as machine:
         for step in day.steps(api):

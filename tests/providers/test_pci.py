@@ -17,7 +17,7 @@ from hardpoint.ports.vf import VfSettings
 from hardpoint.testing import pci_host, simulate
 from hardpoint.testing.pci_host import ACCELERATOR, CONSOLE, DISK, INTEL, SPARE, UPLINK, home, rebind
 from tests.released.files import released
-from tests.support import load
+from tests.support import load, offer_of
 
 NAME = "devic.es/fast"
 VF = [f"0000:18:01.{number}" for number in range(6)]  # the last two have vfio-pci
@@ -434,8 +434,8 @@ def test_virtual_functions_are_withheld_while_a_pod_has_their_card(untouched):
 def test_a_function_that_is_not_back_from_its_pod_is_preferred_last(host):
     host.remove(f"{home(host, VF[0])}/net/ens2f0v0")
     found = devices(host, entry("drivers: [iavf]"), holding(VF[0]))
-    assert prefer(found, VF[:4], [], 1) == [VF[1]]
-    assert prefer(found, VF[:4], [], 4) == [*VF[1:4], VF[0]]
+    assert prefer(offer_of(found), VF[:4], [], 1) == [VF[1]]
+    assert prefer(offer_of(found), VF[:4], [], 4) == [*VF[1:4], VF[0]]
 
 
 def test_a_function_whose_kernel_driver_gives_a_pod_nothing_is_unhealthy_unless_it_is_listed(host):

@@ -8,7 +8,7 @@ from hardpoint.kubelet.deviceplugin.preference import prefer
 from hardpoint.ports.network import Network, PortConfig, PortNetwork, Route, resolve
 from hardpoint.testing import simulate
 from hardpoint.testing.onload_host import BRIDGE, PORTS, plug_port, show_interface, show_interface_at
-from tests.support import load, scan
+from tests.support import load, offer_of, scan
 
 FIRST, SECOND = PORTS
 
@@ -114,7 +114,7 @@ def test_a_bond_is_named_once_and_is_given_ports_of_different_cards(host):
     show_interface(host, "0000:3c:00.0", "ens2f0", "00:0f:53:00:00:20")
     (ports,) = scan(host, "onload: {mode: exclusive, network: {name: feed0, bond: {}}}", "onload").resources
     devices = {device.id: device for device in ports.devices}
-    assert prefer(devices, list(devices), [], 2) == [FIRST, "0000:3c:00.0"]
+    assert prefer(offer_of(devices), list(devices), [], 2) == [FIRST, "0000:3c:00.0"]
     assert ports.grant(ports.devices).env["NETDEVICE_SOLARFLARE_SMARTNIC"] == "feed0"
 
 

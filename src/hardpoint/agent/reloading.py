@@ -65,7 +65,7 @@ class Reloader:
             context.unready[_UNREADY] = f"the last agent's is in force: {first.refusal}"
 
     async def keep_on_disk(self) -> None:
-        context, path = self._context, self._source.path
+        context, path = self._context, self.source.path
         if path is not None:
             await keep_last_config(context.core, context.options.state_dir, path, self._in_force)
 

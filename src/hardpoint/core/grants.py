@@ -24,7 +24,7 @@ from hardpoint.core.exclusivity import clash, is_contested
 from hardpoint.core.faults import why_missing
 from hardpoint.core.names import name_of, name_of_allocation
 from hardpoint.core.offers import Excuse, build_offers, is_in_the_way, who_has
-from hardpoint.core.snapshot import Offer, Snapshot
+from hardpoint.core.snapshot import Offer, Snapshot, moves
 from hardpoint.core.state import State
 
 
@@ -130,12 +130,21 @@ def _refusal(offer: Offer, devices: Sequence[Device]) -> str:
     return ""
 
 
+def active_allocations(state: State, resource: str, ids: Sequence[str]) -> list[Allocation]:
+    """Those of the container that has these IDs, on the device plugin API."""
+    allocations = (held for id in ids for held in state.allocations.get((resource, id), ()))
+    return [held for held in allocations if held.api == "device-plugin" and held.is_active]
+
+
 def start_obstacle(state: State, resource: str, ids: Sequence[str]) -> str:
     """Why a container with these devices may not start now; empty if it may."""
-    allocations = [held for id in ids for held in state.allocations.get((resource, id), ())]
+    allocations = active_allocations(state, resource, ids)
+    # The kubelet does not list an init container, so one that an earlier plugin served may be unknown.
+    for id in set(ids) - {allocation.id for allocation in allocations} if state.holders_known else ():
+        device = state.catalog.device(resource, id)
+        if device and moves(device):
+            return f"nothing shows that {name_of(device)} is what this pod was given: create the pod again"
     for allocation in allocations:
-        if allocation.api != "device-plugin" or not allocation.is_active:
-            continue
         name = name_of_allocation(allocation)
         if any(promise.moves or not promise.direct for promise in allocation.missing_files):
             return name.within(why_missing(state, allocation))

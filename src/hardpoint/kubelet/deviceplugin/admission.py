@@ -14,7 +14,7 @@ from hardpoint.config import Options
 from hardpoint.controllers.stored import StateKeeper
 from hardpoint.core.allocations import Allocation
 from hardpoint.core.events import GivenAgain, KubeletConnected, StartAllowed
-from hardpoint.core.grants import ContainerRequest, grant_to_container, start_obstacle
+from hardpoint.core.grants import ContainerRequest, active_allocations, grant_to_container, start_obstacle
 from hardpoint.core.snapshot import Offer
 from hardpoint.kubelet.deviceplugin.preference import prefer
 from hardpoint.kubelet.grant_files import cdi_use, names_files
@@ -130,8 +130,8 @@ class Admissions:
             await self._attach(resource, ids)
 
     async def _check_hardware(self, resource: str, ids: Sequence[str]) -> None:
-        allocations = self._allocations(resource, ids)
-        if not allocations or any(allocation.provisional for allocation in allocations):
+        allocations = active_allocations(self._core.state, resource, ids)
+        if len(allocations) < len(ids) or any(allocation.provisional for allocation in allocations):
             with contextlib.suppress(RpcError):  # The checkpoint says whose they are.
                 await self._sources.kubelet.refresh()
         moving = [

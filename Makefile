@@ -45,7 +45,7 @@ schema: $(VENV)/dev.installed
 	$(BIN)/python -m tools.schema
 	$(BIN)/python -m tools.reference
 
-bench: $(VENV)/bench.installed
+bench: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/dev.installed

@@ -21,6 +21,16 @@ def running_lab():
             lab.down()
 
 
+def marking(made, marks):
+    """That pod, whose first instruction makes a file of its name in `marks`."""
+    made["spec"]["volumes"] = [{"name": "marks", "hostPath": {"path": str(marks)}}]
+    made["spec"]["containers"][0] |= {
+        "command": ["sh", "-c", ": >/marks/$HOSTNAME; trap exit TERM; sleep 100000 & wait"],
+        "volumeMounts": [{"name": "marks", "mountPath": "/marks"}],
+    }
+    return made
+
+
 class Api:
     """One connection to the lab's API server, as its administrator."""
 

@@ -3,12 +3,11 @@
 import statistics
 import time
 
-from benchmarks.cluster import running_lab
+from benchmarks.cluster import marking, running_lab
 from benchmarks.measuring import print_table, rounded
 from tests.cluster.sticks import TTY, Sticks, asking, usb
 from tests.support import wait_for
 
-_COMMAND = ": >/marks/$HOSTNAME; trap exit TERM; sleep 100000 & wait"
 # The scheduler holds a pod back for a second after it has failed to place it.
 _BACKOFF_SECONDS = 1.5
 
@@ -21,10 +20,7 @@ def _measure(lab, sticks, api, rounds):
     samples = []
     for number in range(rounds):
         name = f"{api}-{number}"
-        volume = {"name": "marks", "hostPath": {"path": str(marks)}}
-        pod = asking(api, name, "stick", command=_COMMAND, volumes=[volume])
-        pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "marks", "mountPath": "/marks"}]
-        lab.apply(pod)
+        lab.apply(marking(asking(api, name, "stick"), marks))
         lab.wait_unschedulable(name)
         time.sleep(_BACKOFF_SECONDS)
         began = time.time()

@@ -4,7 +4,7 @@ import json
 import statistics
 import time
 
-from benchmarks.cluster import Api, running_lab
+from benchmarks.cluster import Api, marking, running_lab
 from benchmarks.measuring import print_table, resident_mib, rounded
 from hardpoint.testing import simulate
 from tests.cluster import standin_ports
@@ -48,21 +48,11 @@ def _add_host_device(lab):
     lab.run("tee", network, stdin=json.dumps(chain))
 
 
-def _marking(made, marks):
-    """Its first instruction makes a file."""
-    made["spec"]["volumes"] = [{"name": "marks", "hostPath": {"path": str(marks)}}]
-    made["spec"]["containers"][0] |= {
-        "command": ["sh", "-c", ": >/marks/$HOSTNAME; trap exit TERM; sleep 100000 & wait"],
-        "volumeMounts": [{"name": "marks", "mountPath": "/marks"}],
-    }
-    return made
-
-
 def _one_by_one(lab, connect, marks, rounds):
     samples = {title: [] for title in CASES}
     for number in range(rounds + 1):
         for place, (title, make) in enumerate(CASES.items()):
-            made, api = _marking(make(f"p{number}-{place}"), marks), connect()
+            made, api = marking(make(f"p{number}-{place}"), marks), connect()
             mark = marks / made["metadata"]["name"]
             began = time.time()
             api.send("POST", PODS, made)
@@ -83,7 +73,7 @@ def _one_by_one(lab, connect, marks, rounds):
 def _at_once(lab, api, marks):
     began = time.time()
     for number in range(AT_ONCE):
-        api.send("POST", PODS, _marking(asking("device-plugin", f"many-{number}", "file"), marks))
+        api.send("POST", PODS, marking(asking("device-plugin", f"many-{number}", "file"), marks))
     wait_for(lambda: len(list(marks.glob("many-*"))) == AT_ONCE, 600, poll=0.5)
     last = max(each.stat().st_mtime for each in marks.glob("many-*")) - began
     failed = sum(each["status"]["phase"] == "Failed" for each in lab.get("pods")["items"])

@@ -4,8 +4,10 @@ import sys
 import pytest
 
 from hardpoint._util.errors import ConfigError
+from hardpoint.agent.config_map import ConfigMapVersions
 from hardpoint.config.lint import refuse_new_lint
 from hardpoint.testing import simulate
+from tests.fake_api import FakeApi
 from tests.support import eventually, hardpoint, http_get, load, metric, reported
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
@@ -195,3 +197,48 @@ async def test_a_slip_keeps_no_agent_from_starting_while_a_pod_holds_a_device(
     file.write_text(fuse("many"))
     refused = hardpoint("agent", "--config", file, "--state-dir", agent.state_dir)
     assert (refused.returncode != 0, "count" in refused.stderr) == (True, True)
+
+
+async def test_a_config_maps_edit_does_not_wait_for_its_volume(kubelet, start_agent, tmp_path):
+    def edit(text):
+        item = {"metadata": {"name": "own"}, "data": {"config.yaml": text}}
+        api.put("/api/v1/namespaces/default/configmaps", item)
+
+    with FakeApi(tmp_path) as api:
+        edit(fuse(1))
+        agent = await start_agent(*api.flags, "--config-map", "own", config=fuse(1))
+        for count in (2, 3):
+            edit(fuse(count))
+            await kubelet.until_allocatable(FUSE, count)
+        edit(fuse("many"))
+        await eventually(lambda: metric(agent.port, "hardpoint_config_valid") == 0)
+        assert kubelet.allocatable(FUSE) == 3
+        edit(fuse(1))
+        await kubelet.until_allocatable(FUSE, 1)
+        assert api.count(containing="configmaps") == 2  # one list and one watch
+
+        api.stop()
+        (tmp_path / "config.yaml").write_text(fuse(5))
+        await kubelet.until_allocatable(FUSE, 5)
+
+
+@pytest.mark.parametrize(
+    ("steps", "in_force"),
+    [
+        ("watch:b", "b"),
+        ("watch:b watch:c file:b", "c"),  # The volume is catching up.
+        ("watch:b watch:a", "a"),
+        ("watch:b file:b file:a", "a"),  # The watch has gone silent.
+        ("watch:b file:c", "c"),
+    ],
+)
+def test_the_newer_of_the_watch_and_the_volume_is_in_force(steps, in_force):
+    versions, in_file = ConfigMapVersions("own", "config.yaml", lambda: None), b"a"
+    newest = versions.newest(in_file)
+    for source, content in (step.split(":") for step in steps.split()):
+        if source == "watch":
+            versions.add(content.encode())
+        else:
+            in_file = content.encode()
+        newest = versions.newest(in_file)
+    assert newest == in_force.encode()

@@ -52,10 +52,11 @@ def example(path):
 
 
 class Release:
-    def __init__(self, lab, tmp_path_factory):
+    def __init__(self, lab, directory):
+        """The image is built once for each `directory`."""
         self.lab = lab
         self.values = {}
-        lab.run("ctr", "-n", "k8s.io", "images", "import", image.build(tmp_path_factory.getbasetemp()))
+        lab.run("ctr", "-n", "k8s.io", "images", "import", image.build(directory))
 
     def helm(self, *args, **how):
         return self.lab.run("helm", "-n", NAMESPACE, *args, **how)

@@ -49,7 +49,7 @@ def host(lab):
 
 @pytest.fixture(scope="module")
 def release(lab, host, tmp_path_factory):
-    installed = Release(lab, tmp_path_factory)
+    installed = Release(lab, tmp_path_factory.getbasetemp())
     installed.before = installed.traces()
     installed.deploy({"host": {"root": str(host.root)}, "config": {"devices": [WIDGET, FUSE]}})
     return installed

@@ -15,7 +15,7 @@ STARTING, OTHER = "example.com/starting", "example.com/other"
 
 @pytest.fixture(scope="module")
 def release(lab, tmp_path_factory):
-    return Release(lab, tmp_path_factory)
+    return Release(lab, tmp_path_factory.getbasetemp())
 
 
 def taints(lab):

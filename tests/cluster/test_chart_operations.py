@@ -40,7 +40,7 @@ def release(lab, host, tmp_path_factory):
     overlay.mkdir()
     (overlay / "chart.yaml").write_text(template(values, "-n", "elsewhere").stdout)
     (overlay / "kustomization.yaml").write_text(f"{{namespace: {NAMESPACE}, resources: [chart.yaml]}}")
-    installed = Release(lab, tmp_path_factory)
+    installed = Release(lab, tmp_path_factory.getbasetemp())
     for namespace in (NAMESPACE, "home"):
         lab.kubectl("create", "namespace", namespace)
     lab.kubectl("apply", "--server-side", "-k", overlay)

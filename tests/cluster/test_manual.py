@@ -25,7 +25,7 @@ def recipes(file):
 
 @pytest.fixture(scope="module")
 def release(lab, tmp_path_factory):
-    return Release(lab, tmp_path_factory)
+    return Release(lab, tmp_path_factory.getbasetemp())
 
 
 def test_the_api_server_takes_every_manifest(lab):

@@ -43,7 +43,7 @@ def host(lab):
 
 @pytest.fixture(scope="module")
 def release(lab, tmp_path_factory):
-    return Release(lab, tmp_path_factory)
+    return Release(lab, tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="module")

@@ -148,7 +148,7 @@ def test_the_charts_agent_recovers_and_may_delete_only_its_nodes_controlled_pods
         return release.metric("hardpoint_held_device_fault", fault="stale")
 
     replug(5)
-    release = Release(lab, tmp_path_factory)
+    release = Release(lab, tmp_path_factory.getbasetemp())
     deploy("none")
     lab.apply(replica_set("here", pod("", {"devic.es/widget": 1}, POLITE)))
     (name,) = lab.wait(lambda: replicas(lab, "here"))

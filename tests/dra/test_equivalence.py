@@ -64,7 +64,8 @@ async def test_every_provider_grants_the_same_through_both_apis(
     how = {"config": CONFIG, "command": [sys.executable, "-c", AGENT]}
     agent = await start_agent(**how)
     await kubelet.until(lambda: len(kubelet.devices) == 13)
-    chosen = {resource: list(ids)[:2] for resource, ids in kubelet.devices.items()}
+    listed = {resource: list(ids) for resource, ids in kubelet.devices.items()}
+    chosen = {resource: ids[:2] for resource, ids in listed.items()}
     expected = {
         resource: with_links_followed(await kubelet.allocate(resource, ids), agent)
         for resource, ids in chosen.items()
@@ -74,10 +75,10 @@ async def test_every_provider_grants_the_same_through_both_apis(
 
     agent = await start_driver(**how)
     # The last agent's grants keep their devices until the kubelet has shown that they came to nothing.
-    await until_published(api, sum(map(len, kubelet.devices.values())))
+    await until_published(api, sum(map(len, listed.values())))
     await eventually(lambda: http_get(agent.port, "/readyz")[0] == 200)
     for number, (resource, ids) in enumerate(chosen.items()):
-        assert list(published(api, resource)) == list(kubelet.devices[resource])
+        assert list(published(api, resource)) == listed[resource]
         claim(api, f"c{number}", *(result(resource, id) for id in ids))
         (outcome,) = await kubelet.prepare(f"c{number}")
         assert (outcome.error, len(outcome.devices)) == ("", len(ids))

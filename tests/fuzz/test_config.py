@@ -17,6 +17,8 @@ CONFIG = """\
 domain: example.com
 listen: 127.0.0.1:8080
 rescanInterval: 1.5
+scanTimeout: 1m30s
+configMap: hardpoint-agent
 startupTaint: example.com/starting
 expect: example.com/fuse=1
 nitro:
@@ -24,9 +26,15 @@ nitro:
   advertiseCpus: true
 sgx:
   enclaveLimit: 3
-  epcBytes: 4096
+  epcBytes: 94Mi
   api: dra
 devices:
+  - name: modem
+    usb: "1199:9071"
+    interface: 2
+    recovery: replace
+    replaceAfter: 5m
+    allowInUse: false
   - name: fuse
     groups:
       - count: 3

@@ -28,13 +28,43 @@ pci:
     network:
       mtu: 9000
       routes: [{dst: 10.9.0.0/16, gw: 192.0.2.254}]
+      bond:
+        mode: active-backup
+      sysctls:
+        net.ipv4.conf.IFNAME.force_igmp_version: 2
+      ethtool:
+        rings:
+          rx: 4096
+        coalesce:
+          adaptiveRx: false
+        features:
+          gro: false
+    claimsMaySet: [name, mtu, vlan, keep, addresses, routes, sysctls, ethtool, bond, vf]
+    vf:
+      mac: "02:00:00:00:00:01"
+      vlan: 100
+      qos: 3
+      maxTxRate: 1000
+    env:
+      UCX_TLS: rc
+  - name: example.com/children
+    mode: macvlan
+    count: 8
+    selectors:
+      - pciAddresses: ["3c:00.0"]
 """
-(PROVIDER,) = (each for key, each in load(PCI).providers.items() if key.startswith("pci"))
+PROVIDER = load(PCI).providers["pci/example.com/fast"]
 WORDS = ["192.0.2.7/24", "192.0.2.254", "::/0", "2001:db8::1/64", "fe80::1%eth0/64", "feed0", "9000", "\0"]
 SCALARS = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=20) | st.sampled_from(WORDS)
 )
-KEYS = st.sampled_from(["name", "mtu", "vlan", "keep", "addresses", "routes", "dst", "gw", "ipam", ""])
+KEYS = st.sampled_from(
+    [
+        *("name", "mtu", "vlan", "keep", "addresses", "routes", "dst", "gw", "ipam", ""),
+        *("sysctls", "net.core.somaxconn", "ethtool", "rings", "rx", "features", "gro", "bond", "mode"),
+        *("vf", "mac", "qos", "trust", "minTxRate", "maxTxRate"),
+    ]
+)
 VALUES = st.recursive(SCALARS, lambda it: st.lists(it, max_size=3) | st.dictionaries(KEYS, it, max_size=3))
 
 

@@ -14,7 +14,6 @@ from hardpoint.api.model import short_hash
 from hardpoint.controllers.recovery.plan import plan, waits
 from hardpoint.controllers.stored import StoredState, worth_storing
 from hardpoint.core import events
-from hardpoint.core.allocations import Phase
 from hardpoint.core.apply import apply
 from hardpoint.core.claims import ClaimRecord
 from hardpoint.core.derive import derive, next_deadline
@@ -40,7 +39,7 @@ from hardpoint.linux.host import Host
 from hardpoint.loop import first_state
 from hardpoint.sources.containers import open_questions, read_containers
 from hardpoint.sources.files import file_query, read_files
-from hardpoint.sources.kubelet import is_kubelet_needed, pod_list, recorded_grant, urgency
+from hardpoint.sources.kubelet import is_confirming, is_kubelet_needed, pod_list, recorded_grant, urgency
 from hardpoint.sources.scans import Rescans, scan_once
 
 _EVENT_SECONDS = 0.0001  # No two events have the same time.
@@ -202,10 +201,7 @@ class Agent:
         self._last_answer = node.kubelet_view, self.state
 
     def _could_learn_from_kubelet(self):
-        """The same answer can change the same state only by confirming an absence."""
-        phases = {allocation.phase for allocation in self.snapshot.allocations}
-        is_confirming = not phases.isdisjoint({Phase.GRANTED, Phase.UNLISTED})
-        return is_confirming or self._last_answer != (self.node.kubelet_view, self.state)
+        return is_confirming(self.snapshot) or self._last_answer != (self.node.kubelet_view, self.state)
 
     def _report_claims(self):
         if self._is_new("claims", self._claims.contents):

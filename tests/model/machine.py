@@ -217,10 +217,10 @@ class Machine(contextlib.AbstractContextManager):
         self._note_lists()
         self.oracle.config = config
         if self.node.agent:
-            self.node.agent.configure(self._providers())
+            self.node.agent.configure(self.providers())
         self.settle()
 
-    def _providers(self):
+    def providers(self):
         return dict(_provider(resource, entry) for resource, entry in self.oracle.config.items())
 
     def cordon(self, choice, by="tty"):
@@ -244,7 +244,7 @@ class Machine(contextlib.AbstractContextManager):
     # The agent and the kubelet.
 
     def start_agent(self):
-        self.node.start_agent(self._providers())
+        self.node.start_agent(self.providers())
         self.settle(_END_SECONDS)
 
     def stop_agent(self, killed=True):

@@ -293,7 +293,8 @@ def test_an_init_container_that_no_agent_knows_of_does_not_start_with_another_st
         node.stop_container(pod)
         node.stop_agent(killed=True)
         (machine.root / "state/hardware.json").unlink()
-        machine.start_agent()
+        node.start_agent(machine.providers())
+        node.settle(8)
         node.start_container(pod)
         assert not pod.files and "create the pod again" in pod.why_waiting
 

@@ -33,4 +33,18 @@ rules:
   {{- end }}
 ---
 {{ include "hardpoint.binding" (list $ "agent" $name "ClusterRole") }}
+{{- $configMaps := list }}
+{{- range include "hardpoint.pools" $ | fromJsonArray }}
+{{- if and (eq .account $name) (not .rollOnConfigChange) }}{{ $configMaps = append $configMaps .objectName }}{{ end }}
+{{- end }}
+{{- if $configMaps }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "hardpoint.metadata" (list $ "agent" $name) }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: {{ toJson $configMaps }}, verbs: [list, watch]}
+---
+{{ include "hardpoint.binding" (list $ "agent" $name "Role") }}
+{{- end }}
 {{- end }}

@@ -89,6 +89,7 @@ def _parts(context: Context, reloader: Reloader) -> Parts:
         parts["observing"] = partial(observe, context)
     else:
         parts |= _serving_parts(context)
+        parts["watching the ConfigMap"] = reloader.watch_config_map
         parts["storing the config in force"] = reloader.keep_on_disk
     return parts | {
         "logging changes": partial(keep_journal, context.core.snapshot, context.options.host_root)

@@ -12,6 +12,7 @@ from hardpoint._util import logs, metrics
 from hardpoint._util.aio import Latest, Wakeup, in_daemon_thread, reconcile
 from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint._util.watching import Subscription
+from hardpoint.agent.config_map import ConfigMapVersions
 from hardpoint.agent.context import Context
 from hardpoint.agent.last_config import find_last_config, keep_last_config
 from hardpoint.api.provider import Provider
@@ -61,6 +62,9 @@ class Reloader:
         # This is what was last applied or refused: the file's bytes, or why they could not be read.
         self._handled: bytes | str | None = None if first.refusal else first.content
         self._in_force = Latest(first.content)
+        self._wake = Wakeup()
+        key = os.path.basename(source.path or "")
+        self._versions = ConfigMapVersions(config.options.config_map, key, self._wake.set)
         if first.refusal:  # This stops a rollout, as an agent that did not start would.
             context.unready[_UNREADY] = f"the last agent's is in force: {first.refusal}"
 
@@ -69,12 +73,16 @@ class Reloader:
         if path is not None:
             await keep_last_config(context.core, context.options.state_dir, path, self._in_force)
 
+    async def watch_config_map(self) -> None:
+        if self._context.options.config_map:
+            await self._context.connection.with_each_client(self._versions.watch)
+
     async def run(self) -> None:
         path = self.source.path
         # A pipe cannot be read twice.
         if path is None or (os.path.exists(path) and not os.path.isfile(path)):
             return
-        wake = Wakeup()
+        wake = self._wake
         with self._context.watcher.subscribe(wake.set) as subscription:
             await reconcile("reloading", functools.partial(self._check, path, subscription), wake=wake)
 
@@ -98,9 +106,10 @@ class Reloader:
 
     def _read(self) -> bytes | str:
         try:
-            return self.source.read()
+            in_file: bytes | str = self.source.read()
         except ConfigError as error:
-            return str(error)
+            in_file = str(error)
+        return self._versions.newest(in_file)
 
     async def _reload(self, content: bytes | str) -> None:
         self._handled = content

@@ -105,6 +105,8 @@ class FileFinder:
             return self._as_vfio_group(file, group[1], function)
         listed = device_path(self._host, real_path)
         directory = listed or self._directory_by_name(real_path)
+        if not directory:
+            return file
         if listed:
             file = replace(file, witness=listed, behind=disks_at(real_path, self._host))
         if stat.S_ISBLK(status.st_mode) and listed and (on_disk := self._as_disk(file, directory)):

@@ -38,6 +38,7 @@ class Options(Struct, frozen=True, rename="camel"):
     api: Api = "device-plugin"
     domain: Domain = "devic.es"
     kubeconfig: str = ""
+    config_map: str = ""
     node_name: str = ""
     listen: Annotated[str, shape(r"([\s\S]*:[0-9]+)?")] = ":8080"  # empty: no HTTP server
     rescan_interval: Interval = 10

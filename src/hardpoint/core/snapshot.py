@@ -118,9 +118,8 @@ class Offer(Struct, frozen=True, dict=True):
 
 def moves(device: Device) -> bool:
     """Whether one of its host paths could come to lead to other hardware."""
-    return any(file.hardware for file in device.files.values()) or any(
-        node.moves for node in device.grant.nodes
-    )
+    is_on_hardware = any(file.hardware for file in device.files.values())
+    return is_on_hardware or any(node.moves for node in device.grant.nodes)
 
 
 class Listing(Struct, frozen=True):

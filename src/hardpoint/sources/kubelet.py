@@ -1,15 +1,19 @@
 """Asks the kubelet which pods hold devices: PodResources for their names, and its checkpoint for their UIDs.
 
 PodResources has no watch. The checkpoint announces each grant, but nothing announces a pod's end, so holders
-are polled for. That is more often while something waits for such an end.
+are polled for. That is more often while something waits for such an end. A container's exit would not do as a
+sign, since the kubelet lets go of a force-deleted pod before that.
 """
 
 import asyncio
+import functools
 import glob
 import logging
 import os
 import time
 from collections.abc import Sequence
+
+from grpclib.client import Channel
 
 from hardpoint._util.aio import Latest, Wakeup, in_daemon_thread, reconcile
 from hardpoint._util.logs import ErrorLog
@@ -18,14 +22,15 @@ from hardpoint.api.conditions import Kind
 from hardpoint.api.model import DRA_DRIVER, DeviceNode, natural_order
 from hardpoint.clients import cdi_names
 from hardpoint.clients.checkpoint import CHECKPOINT, PodDevicesEntry, read_checkpoint
-from hardpoint.clients.grpc import RpcError, socket_identity
-from hardpoint.clients.podresources import CALL_SECONDS, list_pods, socket_path
+from hardpoint.clients.grpc import RpcError, dial, socket_identity
+from hardpoint.clients.podresources import CALL_SECONDS, list_pods, list_pods_over, socket_path
 from hardpoint.clients.proto.podresources_pb2 import PodResources
 from hardpoint.config import Options
 from hardpoint.core.allocations import CONFIRM_SECONDS, Holder, Phase
 from hardpoint.core.events import Checkpoint, ClaimInUse, KubeletAsked, PodList, RecordedGrant
 from hardpoint.core.links import split_target
 from hardpoint.core.snapshot import Snapshot
+from hardpoint.core.state import State
 from hardpoint.linux.host import Host, uptime, watch_set_for
 from hardpoint.loop import CoreLoop
 
@@ -103,9 +108,14 @@ def urgency(snapshot: Snapshot) -> tuple[float | None, frozenset[object]]:
     )
     if _waits_for_an_end(snapshot):
         return _END_SECONDS, granted
-    if any(held.phase in (Phase.GRANTED, Phase.UNLISTED) for held in snapshot.allocations):
+    if is_confirming(snapshot):
         return CONFIRM_SECONDS, granted
     return _POLL_SECONDS if snapshot.allocations else None, granted
+
+
+def is_confirming(snapshot: Snapshot) -> bool:
+    """Whether the same answer, given later, could change the same state: an absence must last to count."""
+    return any(held.phase in (Phase.GRANTED, Phase.UNLISTED) for held in snapshot.allocations)
 
 
 def _waits_for_an_end(snapshot: Snapshot) -> bool:
@@ -134,6 +144,8 @@ class KubeletSource:
         self._urgency = core.select(urgency)
         self._is_needed = core.select(is_kubelet_needed)
         self._checkpoint: Checkpoint | None = None
+        self._channel: Channel | None = None  # It stays open while this source runs.
+        self._last_answer: tuple[object, State] | None = None  # with the state that came of it
         self._synced_kubelet = ""
         self._lists_claims = False
         self._open_streams: set[Latest[tuple[object, ...]]] = set()
@@ -159,7 +171,7 @@ class KubeletSource:
         async with self._turn:
             asked_at, kubelet = uptime(), kubelet_identity(options)
             try:
-                listed = pod_list(await list_pods(options.kubelet_root, seconds), options.node_name)
+                listed = pod_list(await self._list_pods(seconds), options.node_name)
                 checkpoint = await self._read_checkpoint()
                 self._check_synced(kubelet, listed, checkpoint)
             except RpcError as error:
@@ -169,16 +181,28 @@ class KubeletSource:
                     f"asking {path} which pods hold devices: {error}; check --kubelet-root"
                 ) from error
             self._lists_claims = bool(listed.claims)
-            self._core.send(KubeletAsked(asked_at, kubelet, listed, checkpoint))
+            self._send_if_news(KubeletAsked(asked_at, kubelet, listed, checkpoint))
 
     async def run(self) -> None:
-        with self._watcher.subscribe(self._on_news) as subscription:
-            await reconcile(
-                "tracking holders",
-                lambda: self._step(subscription),
-                on=[self._urgency, self._is_needed],
-                wake=self._wake,
-            )
+        path = socket_path(self._options.kubelet_root)
+        with self._watcher.subscribe(self._on_news) as subscription, dial(path) as self._channel:
+            step = functools.partial(self._step, subscription)
+            await reconcile("tracking holders", step, on=[self._urgency, self._is_needed], wake=self._wake)
+
+    async def _list_pods(self, seconds: float) -> Sequence[PodResources]:
+        if self._channel is None:
+            return await list_pods(self._options.kubelet_root, seconds)
+        try:
+            return await list_pods_over(self._channel, seconds)
+        except RpcError:
+            self._channel.close()  # The next call dials again, and so finds a kubelet that has replaced this.
+            raise
+
+    def _send_if_news(self, event: KubeletAsked) -> None:
+        answer = event.kubelet, event.listed, event.checkpoint
+        if is_confirming(self._core.snapshot.value) or self._last_answer != (answer, self._core.state):
+            self._core.send(event)
+            self._last_answer = answer, self._core.state
 
     async def _step(self, subscription: Subscription) -> float | None:
         if not self._is_needed.value:
@@ -187,23 +211,25 @@ class KubeletSource:
         # The kubelet writes its checkpoint for any plugin's allocation, and a new socket when it restarts.
         drivers = f"{options.kubelet_root}/plugins/{DRA_DRIVER}"
         checkpoint = f"{options.plugin_directory}/{CHECKPOINT}"
-        subscription.follow(watch_set_for([checkpoint, socket_path(options.kubelet_root), drivers]))
-        await asyncio.sleep(_ADMISSION_SECONDS)
+        if self._has_news or is_confirming(self._core.snapshot.value):
+            await asyncio.sleep(_ADMISSION_SECONDS)
         had_news, self._has_news = self._has_news, False
         self._wake.clear()
+        if had_news or subscription.lacks_watches:
+            subscription.follow(watch_set_for([checkpoint, socket_path(options.kubelet_root), drivers]))
         await self._refresh_and_count_failures()
 
         poll, _ = self._urgency.value
         if 0 < self._failures <= _QUIET_FAILURES:
             return min(poll or CONFIRM_SECONDS, CONFIRM_SECONDS)
-        # It writes nothing for a claim, which another agent on this node may prepare.
-        is_announced = self._open_streams and not (
-            self._lists_claims or glob.glob("*.sock", root_dir=drivers)
-        )
         # News gets one more look, since the kubelet's list lags behind its checkpoint.
-        if poll or had_news or self._failures or not is_announced:
+        if poll or had_news or self._failures or not self._are_grants_announced(drivers):
             return subscription.interval(poll or _POLL_SECONDS)
         return subscription.timeout(_POLL_SECONDS)
+
+    def _are_grants_announced(self, drivers: str) -> bool:
+        """The kubelet writes nothing for a claim, which another agent on this node may prepare."""
+        return bool(self._open_streams) and not (self._lists_claims or glob.glob("*.sock", root_dir=drivers))
 
     async def _refresh_and_count_failures(self) -> None:
         try:

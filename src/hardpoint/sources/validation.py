@@ -41,11 +41,19 @@ def _typed_resource(resource: Resource, host: Host, known: Mapping[str, Resource
     rest = _typed(replace(resource, devices=(), environment=None), Resource)
     before = known[rest.name].devices if rest.name in known else ()
     devices = tuple(_with_hardware(resource.devices, host, before))
-    if rest.name in known and devices == known[rest.name].devices:  # That is so on most scans.
-        devices = tuple(known[rest.name].devices)
+    if devices == before:  # That is so on most scans.
+        devices = tuple(before)
     elif len(devices) <= MAX_DEVICES:  # A longer list is refused unread.
-        devices = tuple(_typed(device, Device) for device in devices)
+        devices = tuple(_typed_devices(devices, before))
     return replace(rest, devices=devices, environment=resource.environment)
+
+
+def _typed_devices(devices: Sequence[Device], before: Sequence[Device]) -> Iterator[Device]:
+    """One that has not changed keeps its object, which makes every later comparison cheap."""
+    checked = {device.id: device for device in before}
+    for device in devices:
+        earlier = checked.get(device.id) if isinstance(device.id, str) else None
+        yield earlier if earlier and earlier == device else _typed(device, Device)
 
 
 def _with_hardware(devices: Sequence[Device], host: Host, before: Sequence[Device]) -> Iterator[Device]:

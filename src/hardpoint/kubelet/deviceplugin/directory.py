@@ -52,9 +52,8 @@ class KubeletProbe:
     def __init__(self, path: str) -> None:
         self._path = path
         self._answered_at = -math.inf
-        self._connection: socket.socket | None = (
-            None  # kept until it is greeted, so that a late answer counts
-        )
+        # This is kept until it is greeted, so that a late answer counts.
+        self._connection: socket.socket | None = None
         self._lock = threading.Lock()
 
     def note_answer(self) -> None:

@@ -4,6 +4,7 @@ import os
 import posixpath
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -25,7 +26,7 @@ PathType = Annotated[str, shape("(Device|Mount)?"), Meta(examples=["Device", "Mo
 Permissions = Annotated[str, shape("[rwm]*")]
 
 
-class PathSpec(Struct, frozen=True, rename="camel"):
+class PathSpec(Struct, frozen=True, rename="camel", dict=True):
     path: Glob
     mount_path: PathOrEmpty = ""
     type: PathType = "Device"
@@ -50,7 +51,7 @@ class PathSpec(Struct, frozen=True, rename="camel"):
         if self.permissions.strip("rwm"):
             raise ValueError(f"permissions {self.permissions!r} will not do; use the letters r, w and m")
 
-    @property
+    @cached_property
     def pattern(self) -> str:
         return posixpath.normpath("/" + self.path.lstrip("/"))
 
@@ -90,12 +91,13 @@ def path_unit(
     """`companions` has the patterns that are meant to go with several units. `shared` is by a count."""
     host = look.host
     nodes, mounts, problem = [], [], ""
+    found = {}
     for spec, match in chosen:
         problem = _problem(spec, match, host, cdi) or problem
         path = match if is_utf8(match) else _shown(match)
         target = container_path(spec.mount_path, path)
-        file = look.finder.identify(path) if look.follows_paths else None
-        moves = bool(file and file.hardware)
+        file = found[path] = look.finder.identify(path)
+        moves = bool(look.follows_paths and file and file.hardware)
         if spec.type != "Mount":
             nodes.append(DeviceNode(path, target, spec.permissions or "mrw", moves))
         elif moves:
@@ -114,7 +116,8 @@ def path_unit(
         }
         hardware = tuple(beside.get(str(piece), piece) for piece in hardware)
     identity = "".join(path for _, path in chosen)
-    return Unit(identity, grant, {}, problem, _numa_node(grant.host_paths, host), hardware)
+    files = {item.host_path: file for item in nodes or mounts if (file := found[item.host_path])}
+    return Unit(identity, grant, {}, problem, _numa_node(found, host), hardware, files)
 
 
 def _numa_node(paths: Iterable[str], host: Host) -> int | None:
@@ -140,6 +143,8 @@ def _problem(spec: PathSpec, path: str, host: Host, cdi: bool) -> str:
         return ""
     if stat.S_ISREG(status.st_mode) or stat.S_ISSOCK(status.st_mode):
         return f"{path} is no device file, so a container that gets it cannot start: give it `type: Mount`"
+    if not stat.S_ISDIR(status.st_mode) and not cdi:
+        return ""
     files = [file for file, _ in device_files(host, path)]
     for file in files if cdi else ():
         if not is_utf8(file):

@@ -9,9 +9,7 @@ from hardpoint.linux.pci import (
     pci_functions,
     virtual_functions,
 )
-from hardpoint.ports.offers import (
-    holders_of,
-)
+from hardpoint.ports.offers import holders_of
 from hardpoint.providers.pci.settings import Settings
 from hardpoint.providers.selectors import Selector
 
@@ -24,9 +22,8 @@ class Choice:
 
     def __init__(self, entry: Settings, host: Host, held: Held) -> None:
         self.matchers = entry.matchers()
-        self.lost: dict[
-            str, str
-        ] = {}  # by address: why a function that only its driver rules out is not chosen
+        # By address: why a function that only its driver rules out is not chosen.
+        self.lost: dict[str, str] = {}
         self._entry = entry
         self._host = host
         self._holders = holders_of(held)

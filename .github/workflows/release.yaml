@@ -1,4 +1,4 @@
-# Pushing a tag such as v0.2.0 publishes the wheel, the image and the chart, each signed with this workflow's identity.
+# Pushing a tag such as v0.3.0 publishes the wheel, the image and the chart, each signed with this workflow's identity.
 name: release
 
 on:

@@ -11,18 +11,24 @@ spec:
           exactly:
             deviceClassName: fuse.devic.es
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: device-file
 spec:
-  resourceClaims:
-    - name: hardware
-      resourceClaimTemplateName: device-file
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
-      resources:
-        claims:
-          - name: hardware
+  selector:
+    matchLabels: {app: device-file}
+  template:
+    metadata:
+      labels: {app: device-file}
+    spec:
+      resourceClaims:
+        - name: hardware
+          resourceClaimTemplateName: device-file
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
+          resources:
+            claims:
+              - name: hardware

@@ -11,18 +11,24 @@ spec:
           exactly:
             deviceClassName: nitro-enclaves.dra.hardpoint
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: nitro
 spec:
-  resourceClaims:
-    - name: hardware
-      resourceClaimTemplateName: nitro
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
-      resources:
-        claims:
-          - name: hardware
+  selector:
+    matchLabels: {app: nitro}
+  template:
+    metadata:
+      labels: {app: nitro}
+    spec:
+      resourceClaims:
+        - name: hardware
+          resourceClaimTemplateName: nitro
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
+          resources:
+            claims:
+              - name: hardware

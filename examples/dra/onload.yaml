@@ -16,18 +16,24 @@ spec:
                     has(device.attributes["dra.hardpoint"].linkSpeedMbps) &&
                     device.attributes["dra.hardpoint"].linkSpeedMbps >= 25000
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: onload
 spec:
-  resourceClaims:
-    - name: hardware
-      resourceClaimTemplateName: onload
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
-      resources:
-        claims:
-          - name: hardware
+  selector:
+    matchLabels: {app: onload}
+  template:
+    metadata:
+      labels: {app: onload}
+    spec:
+      resourceClaims:
+        - name: hardware
+          resourceClaimTemplateName: onload
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
+          resources:
+            claims:
+              - name: hardware

@@ -15,18 +15,24 @@ spec:
               requests:
                 epc: 64Mi
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: sgx-epc
 spec:
-  resourceClaims:
-    - name: hardware
-      resourceClaimTemplateName: sgx-epc
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
-      resources:
-        claims:
-          - name: hardware
+  selector:
+    matchLabels: {app: sgx-epc}
+  template:
+    metadata:
+      labels: {app: sgx-epc}
+    spec:
+      resourceClaims:
+        - name: hardware
+          resourceClaimTemplateName: sgx-epc
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
+          resources:
+            claims:
+              - name: hardware

@@ -14,18 +14,24 @@ spec:
           exactly:
             deviceClassName: sgx-provision.dra.hardpoint
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: sgx
 spec:
-  resourceClaims:
-    - name: hardware
-      resourceClaimTemplateName: sgx
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
-      resources:
-        claims:
-          - name: hardware
+  selector:
+    matchLabels: {app: sgx}
+  template:
+    metadata:
+      labels: {app: sgx}
+    spec:
+      resourceClaims:
+        - name: hardware
+          resourceClaimTemplateName: sgx
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
+          resources:
+            claims:
+              - name: hardware

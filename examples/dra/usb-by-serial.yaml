@@ -16,18 +16,25 @@ spec:
                     has(device.attributes["dra.hardpoint"].usbSerial) &&
                     device.attributes["dra.hardpoint"].usbSerial == "A50285BI"
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: usb-by-serial
 spec:
-  resourceClaims:
-    - name: hardware
-      resourceClaimTemplateName: usb-by-serial
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
-      resources:
-        claims:
-          - name: hardware
+  strategy: {type: Recreate} # a new pod would wait for the old one's hardware
+  selector:
+    matchLabels: {app: usb-by-serial}
+  template:
+    metadata:
+      labels: {app: usb-by-serial}
+    spec:
+      resourceClaims:
+        - name: hardware
+          resourceClaimTemplateName: usb-by-serial
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sh, -c, "trap exit TERM; sleep 2147483647 & wait"]
+          resources:
+            claims:
+              - name: hardware

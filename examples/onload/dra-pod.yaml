@@ -32,18 +32,25 @@ spec:
               name: orders0
               addresses: [198.51.100.7/24]
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: onload-dra
 spec:
-  resourceClaims:
-    - name: ports
-      resourceClaimTemplateName: ports
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sh, -c, "ping -c 1 10.9.0.1 && exec sleep 86400"]
-      resources:
-        claims:
-          - name: ports
+  strategy: {type: Recreate} # a new pod would wait for the old one's hardware
+  selector:
+    matchLabels: {app: onload-dra}
+  template:
+    metadata:
+      labels: {app: onload-dra}
+    spec:
+      resourceClaims:
+        - name: ports
+          resourceClaimTemplateName: ports
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sh, -c, "ping -c 1 10.9.0.1 && exec sleep 86400"]
+          resources:
+            claims:
+              - name: ports

@@ -14,17 +14,24 @@ spec:
       "ipam": {"type": "host-local", "subnet": "192.0.2.0/24"}
     }
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: onload-multus
-  annotations:
-    k8s.v1.cni.cncf.io/networks: solarflare
 spec:
-  containers:
-    - name: app
-      image: busybox:1.37
-      command: [sleep, "86400"]
-      resources:
-        limits:
-          solarflare/smartNIC: 1
+  strategy: {type: Recreate} # a new pod would wait for the old one's hardware
+  selector:
+    matchLabels: {app: onload-multus}
+  template:
+    metadata:
+      labels: {app: onload-multus}
+      annotations:
+        k8s.v1.cni.cncf.io/networks: solarflare
+    spec:
+      containers:
+        - name: app
+          image: busybox:1.37
+          command: [sleep, "86400"]
+          resources:
+            limits:
+              solarflare/smartNIC: 1

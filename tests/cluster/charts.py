@@ -7,6 +7,7 @@ import subprocess
 import yaml
 
 from tests.cluster import image
+from tests.cluster.examples import as_written, with_pods
 from tests.cluster.lab import IMAGE, SCRIPT
 from tests.support import REPO, sample
 
@@ -41,7 +42,7 @@ def render(values="", *flags, **how):
 
 def example(path):
     """The objects of examples/PATH, with the lab's image and containers that stay."""
-    objects = list(yaml.safe_load_all((REPO / "examples" / path).read_text()))
+    objects = with_pods(as_written(path))
     for each in objects:
         if each["kind"] == "Pod":
             spec = each["spec"]

@@ -1,8 +1,7 @@
 """A node with every kind of hardware, for running examples/dra. The device nodes are stand-ins."""
 
-import yaml
-
 from hardpoint.testing import simulate
+from tests.cluster.examples import as_written, with_pods
 from tests.cluster.lab import IMAGE
 from tests.support import REPO
 from tests.usb import plug_usb
@@ -14,7 +13,7 @@ _NODES = "nitro_enclaves sgx_enclave sgx_provision onload onload_epoll sfc_char 
 
 def example(name, pod=None):
     """Its objects, with the cluster's image and, if given, another name for the pod."""
-    objects = list(yaml.safe_load_all((EXAMPLES / f"{name}.yaml").read_text()))
+    objects = with_pods(as_written(f"dra/{name}.yaml"))
     for each in objects:
         if each["kind"] == "Pod":
             each["metadata"]["name"] = pod or name

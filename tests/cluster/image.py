@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.support import REPO
 
-NAME = "localhost/hardpoint:0.2.0"  # the chart's default
+NAME = "localhost/hardpoint:0.3.0"  # the chart's default
 CACHE = Path(os.environ.get("TMPDIR", "/var/tmp"), "lab-cluster", "image")
 _SUITE, _PYTHON = "bookworm", "3.11"
 

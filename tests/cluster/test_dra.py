@@ -1,9 +1,12 @@
 """examples/dra with a real scheduler, kubelet and containerd, and no feature gates."""
 
+import json
+
 import pytest
 import yaml
 
 from tests.cluster.dra_node import FULL, ZERO, DraNode, example
+from tests.cluster.examples import EXAMPLES, as_written
 from tests.cluster.lab import pod
 
 NITRO = "aws.ec2.nitro/nitro_enclaves"
@@ -120,3 +123,11 @@ def test_a_change_of_api_hands_no_slot_out_twice(lab, node):
     node.agent.stop()
     node.start()
     assert str(node.slices()).count(f"'{NITRO}'") == 3
+
+
+def test_the_api_server_takes_each_examples_deployment(lab):
+    paths = [*EXAMPLES.glob("dra/*.yaml"), *EXAMPLES.glob("onload/*-pod.yaml")]
+    deployments = [found for path in paths for found in as_written(path) if found.get("kind") == "Deployment"]
+    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": deployments})
+    created = lab.kubectl("create", "--dry-run=server", "-f", "-", stdin=listed).stdout.splitlines()
+    assert len(created) == len(deployments) > 10

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 from hardpoint.testing import simulate
 from tests.cluster import standin_ports
+from tests.cluster.examples import as_written, with_pods
 from tests.cluster.lab import IMAGE, NODE, pod
 from tests.support import REPO
 
@@ -22,7 +22,7 @@ ROUTED = {"addresses": ["192.0.2.8/24"], "routes": [{"dst": "10.9.0.0/16", "gw":
 
 
 def example(name):
-    return list(yaml.safe_load_all((EXAMPLES / f"dra-{name}.yaml").read_text()))
+    return with_pods(as_written(f"onload/dra-{name}.yaml"))
 
 
 def config(**keys):

@@ -10,6 +10,7 @@ from hardpoint.testing import simulate
 from hardpoint.testing.onload_host import BRIDGE
 from tests import multicast
 from tests.cluster import standin_ports
+from tests.cluster.examples import as_written, with_pods
 from tests.cluster.lab import IMAGE, STUBBORN, pod
 from tests.support import REPO
 
@@ -25,7 +26,7 @@ AS_SET_UP = {"mtu": 9000, "up": True, "addresses": ["203.0.113.1"]}
 
 def example(name):
     """Its objects, the last of which is a pod, with the lab's image."""
-    objects = list(yaml.safe_load_all((EXAMPLES / f"{name}-pod.yaml").read_text()))
+    objects = with_pods(as_written(f"onload/{name}-pod.yaml"))
     objects[-1]["spec"]["containers"][0]["image"] = IMAGE
     objects[-1]["spec"] |= {"terminationGracePeriodSeconds": 1, "restartPolicy": "Never"}
     return objects

@@ -3,15 +3,14 @@
 import json
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hardpoint.linux.quantity import MAX_INT64, format_binary, parse_quantity
 from tests.cluster import charts
+from tests.cluster.examples import as_written, with_pods
 from tests.cluster.lab import IMAGE, NODE, pod
 from tests.cluster.webhooks import ALIAS, CONFIGURATION, Replicas
-from tests.support import REPO
 from tests.webhook.pods import EMPTY_DIR, ENCLAVE, EPC, HOST_PATH, PROVIDER, seeded
 
 EPC_BYTES = 98566144
@@ -62,7 +61,7 @@ def node(lab, webhook, agent):
 
 def workloads(name):
     """With the lab's image, and containers that stay."""
-    objects = list(yaml.safe_load_all((REPO / "examples" / "sgx" / f"{name}.yaml").read_text()))
+    objects = as_written(f"sgx/{name}.yaml")
     for workload in objects:
         spec = workload["spec"]["template"]["spec"]
         spec["terminationGracePeriodSeconds"] = 1
@@ -72,16 +71,7 @@ def workloads(name):
 
 
 def example(name):
-    """Each Deployment gives way to one of its pods, which takes its name."""
-    return [
-        pod_of(workload) if workload["kind"] == "Deployment" else workload for workload in workloads(name)
-    ]
-
-
-def pod_of(deployment):
-    template = deployment["spec"]["template"]
-    metadata = template["metadata"] | deployment["metadata"]
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+    return with_pods(workloads(name))
 
 
 def seen(lab, name, container="app"):

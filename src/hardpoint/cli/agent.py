@@ -9,6 +9,8 @@ from hardpoint.cli import execute, options
 from hardpoint.config import Registry, Source
 from hardpoint.providers import installed
 
+_OBJECTS_PER_COLLECTION = 5000  # With the default of 700, collecting takes much of a large scan.
+
 
 def _command(registry: Registry) -> click.Command:
     @click.command("agent")
@@ -23,6 +25,7 @@ def _command(registry: Registry) -> click.Command:
         from hardpoint.agent.main import run_agent
 
         gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         gc.enable()
         run_agent(Source.from_flags(registry, flags))
 

@@ -124,6 +124,7 @@ class Node:
         self._host_changed()
 
     def _host_changed(self):
+        self.oracle.bus_changed()
         if self.agent:
             self.agent.notice_host()
             self.oracle.agent_may_look()

@@ -73,7 +73,6 @@ class Own:
 
 class Holding(NamedTuple):
     entries: dict  # by resource: as the config had them at the grant
-    plugs: set  # at the grant
     own: list
     sharers: set  # the earlier pods that it was meant to share a stick with
 
@@ -87,6 +86,7 @@ class Oracle:
         self._holdings, self._plugs_at_start = {}, {}  # by pod
         self._own_behind = {}  # by pod, and then by the numbers that its container started with: an Own
         self._twins_seen = set()  # labels
+        self._has_changed_under_a_holder = False  # After that, an ID may not be what a first scan would give.
 
     @property
     def _bus(self):
@@ -144,9 +144,8 @@ class Oracle:
         for pod, holding in self._holders():
             # The checkpoint has a link's path. What is behind a CDI name, only a scan can say.
             has_links = self.node.runtime == "containerd" and not pod.through(DRA)
-            is_as_granted = (
-                holding.entries.items() <= self.config.items() and self._reached(pod) == holding.plugs
-            )
+            has_same_entries = holding.entries.items() <= self.config.items()
+            is_as_granted = has_same_entries and not self._has_changed_under_a_holder
             if not (has_links or is_as_granted):
                 return False
         pods = self.node.pods.values()
@@ -156,6 +155,9 @@ class Oracle:
         for _, holding in self._holders():
             for own in holding.own:
                 own.forget(self._bus)
+
+    def bus_changed(self):
+        self._has_changed_under_a_holder |= bool(self.node.pods)
 
     def agent_may_look(self):
         self._look(surely=False)
@@ -196,7 +198,7 @@ class Oracle:
             if max(counts) > 1:
                 sharers.update(other for other, _ in self._holders() if plug in self._possibly_own(other))
         own = [self._own(path, numbers, entries) for path, numbers in files.by_path.items()]
-        self._holdings[pod] = Holding(entries, plugs, own, sharers)
+        self._holdings[pod] = Holding(entries, own, sharers)
 
     def _own(self, path, numbers, entries):
         plug = self._bus.behind(numbers)

@@ -1,8 +1,8 @@
 """The one writer of the state: `apply` gives the state that follows an event.
 
 An event first changes the part of the state that it is about. Then whatever follows from that is settled:
-allocations that nothing vouches for end, lost devices expire, cordons find their devices, and baselines
-follow the scans.
+allocations that nothing vouches for end, lost devices expire, displaced ones get spare IDs, cordons find their
+devices, and baselines follow the scans.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,6 +15,7 @@ from hardpoint.core.binding import with_scans
 from hardpoint.core.catalog import History
 from hardpoint.core.cordons import Cordons
 from hardpoint.core.following import follow, sticks_in_plugs, with_stick
+from hardpoint.core.spare_ids import spare_ids
 from hardpoint.core.state import State
 
 
@@ -25,6 +26,9 @@ def apply(state: State, event: events.Event, now: float) -> State:
     state = _changed_by(state, event, now)
     state = _each_allocation(state, lambda allocation: holders.settled(state, allocation, now))
     state = _without_expired(state, now)
+    spare = spare_ids(state)
+    if spare != state.spare_ids:
+        state = replace(state, spare_ids=spare)
     if state.cordons.by_key or state.cordons.covered:
         held = state.held if state.catalog.ready and state.holders_known else None
         state = replace(state, cordons=state.cordons.with_coverage(state.catalog.offers, held))

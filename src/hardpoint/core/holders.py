@@ -7,7 +7,7 @@ then are listed or absent. A holder that no allocation explains is adopted, with
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -64,11 +64,7 @@ class _PluginMatcher:
         self._event = event
         self._now = now
         self._mentions = _mentions(event)
-        self._names: dict[str, PodName] = {
-            mention.pod_uid: (holder.namespace, holder.pod)
-            for mention in self._mentions.values()
-            for holder in mention.listed
-        }
+        self._names = _pod_names(state, self._mentions.values())
 
     def allocations(self) -> Iterator[Allocation]:
         for device in dict.fromkeys([*self._state.allocations, *self._mentions]):
@@ -160,6 +156,17 @@ class _PluginMatcher:
         if still_recorded and awaits_admission and allocation.phase is not Phase.GRANTED:
             return allocation
         return allocation.after_absence(self._event.asked_at, self._now)
+
+
+def _pod_names(state: State, mentions: Iterable[_Mention]) -> dict[str, PodName]:
+    """By UID, for the pods that are known by some device of theirs."""
+    holders = (
+        holder for allocation in state.holding if allocation.is_active for holder in allocation.holders
+    )
+    names = {holder.pod_uid: (holder.namespace, holder.pod) for holder in holders if holder.pod}
+    for mention in mentions:
+        names |= {mention.pod_uid: (holder.namespace, holder.pod) for holder in mention.listed}
+    return names
 
 
 def _mentions(event: KubeletAsked) -> dict[DeviceKey, _Mention]:

@@ -70,9 +70,9 @@ def _awaits_admission(state: State, allocation: Allocation, now: float) -> bool:
 
 
 def _is_counted(allocation: Allocation) -> bool:
-    """Whether the scheduler is sure to be subtracting its pod."""
-    is_listed = allocation.phase is Phase.RUNNING and any(holder.pod for holder in allocation.holders)
-    return is_listed or allocation.phase is Phase.GRANTED
+    """Whether the scheduler is subtracting its pod, as far as the kubelet's list shows."""
+    is_listed = bool(allocation.pod_names or allocation.possible_pods)
+    return allocation.phase is Phase.GRANTED or (allocation.phase is Phase.RUNNING and is_listed)
 
 
 def _retained(state: State, name: str, allocations: Sequence[Allocation], now: float) -> Listing:

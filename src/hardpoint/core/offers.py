@@ -1,11 +1,10 @@
 """Lays holders and cordons over what the scans found, to give the status of each device.
 
-A held ID stands for what its pod was given. If a scan has other hardware under that ID, as when two sticks
-trade names, that hardware is offered under a spare ID. If a scan no longer has the ID, it stays listed for
-its holder. Beyond that, `exclusivity` says which devices each holder keeps from new pods.
+A held ID stands for what its pod was given, so other hardware under that ID takes its spare one. If a scan no
+longer has the ID, it stays listed for its holder. Beyond that, `exclusivity` says which devices each holder
+keeps from new pods.
 """
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -38,8 +37,8 @@ def build_offers(
         cordons[resource][id] = reason
 
     offers = dict(state.catalog.offers)
-    for name in by_resource.keys() & offers.keys():
-        spare_ids = _spare_ids(offers[name], by_resource[name])
+    for name in {resource for resource, _ in state.spare_ids}:
+        spare_ids = {id: spare for (resource, id), spare in state.spare_ids.items() if resource == name}
         offers[name] = _with_ids(offers[name], spare_ids)
         cordons[name] = {spare_ids.get(id, id): reason for id, reason in cordons[name].items()}
 
@@ -57,22 +56,7 @@ def build_offers(
     }
 
 
-def _spare_ids(offer: Offer, allocations: Iterable[Allocation]) -> dict[str, str]:
-    """A new ID for each device that a scan has under the ID of a pod which holds something else."""
-    spare = {}
-    for allocation in allocations:
-        if allocation.is_active and offer.present(allocation.id):
-            device = offer.devices[allocation.id]
-            if not stands_for(allocation, device):
-                hardware = sorted(str(file.hardware) for file in device.files.values())
-                text = "\0".join([device.id, *hardware]).encode(errors="replace")
-                spare[device.id] = hashlib.sha1(text, usedforsecurity=False).hexdigest()
-    return spare
-
-
 def _with_ids(offer: Offer, new_ids: Mapping[str, str]) -> Offer:
-    if not new_ids:
-        return offer
     devices = [replace(device, id=new_ids.get(device.id, device.id)) for device in offer.resource.devices]
     statuses = {new_ids.get(id, id): status for id, status in offer.statuses.items()}
     return _with_devices(replace(offer, statuses=statuses), devices)
@@ -158,7 +142,9 @@ def _through_other_api(offer: Offer, allocations: Iterable[Allocation]) -> Itera
             message = f"held through the {allocation.api} API by {who_has(allocation)}"
             # What a capacity is carved from is also behind the other API's slots.
             carved = [device.id for device in offer.resource.devices if device.capacities]
-            for id in (allocation.id, *carved):
+            device = offer.devices.get(allocation.id)
+            is_other_hardware = device is not None and not stands_for(allocation, device)
+            for id in carved if is_other_hardware else (allocation.id, *carved):
                 if id in offer.devices:
                     yield id, Condition(Kind.WITHHELD, "HeldThroughOtherApi", message)
 

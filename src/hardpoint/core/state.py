@@ -32,6 +32,7 @@ class State(Struct, frozen=True, dict=True):
     expectations: Expectations = Expectations()
     allocations: Allocations = EMPTY  # A device has several while an earlier holder is still stopping.
 
+    spare_ids: Mapping[DeviceKey, str] = EMPTY  # as in `spare_ids`
     kubelet: str = ""  # the one that runs now, as in KubeletAsked
     kubelet_seen_at: float = -math.inf
     holders_known: bool = False  # It is false while the kubelet cannot be asked: there may be more.

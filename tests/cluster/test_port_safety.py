@@ -61,6 +61,26 @@ def datagrams(rig, server, local_port=0):
 
 
 @contextlib.contextmanager
+def ptp_daemon(rig):
+    with rig.node.entered():
+        events = socket.socket(type=socket.SOCK_DGRAM)
+    with events:
+        events.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"ens1f0")
+        events.bind(("", 319))
+        yield
+
+
+@contextlib.contextmanager
+def next_hop_object(rig):
+    """A routing daemon turns off the mode in which such a route also names its link."""
+    shell(rig.node, "echo 0 >/proc/sys/net/ipv4/nexthop_compat_mode")
+    rig.node.ip("nexthop add id 1 via 192.0.2.254 dev ens1f0", "nexthop add id 2 group 1")
+    rig.node.ip("route add 172.27.0.0/16 nhid 2")
+    yield
+    rig.node.ip("nexthop delete id 1")
+
+
+@contextlib.contextmanager
 def between(namespace, making, removing):
     namespace.ip(making)
     yield
@@ -79,11 +99,11 @@ def ipsec(rig, selector, template):
 
 
 @contextlib.contextmanager
-def child_in_a_pod(rig):
-    """As the macvlan CNI plugin leaves it, beside the pod's veth link."""
+def child_in_a_pod(rig, kind):
+    """As a CNI plugin leaves it, beside the pod's veth link."""
     pod = rig.namespace()
-    rig.node.ip(f"link add cni0 type veth peer name eth0 netns {pod.pid}")
-    rig.node.ip(f"link add net1 link ens1f0 netns {pod.pid} type macvlan")
+    rig.node.ip(f"link add cni{pod.pid} type veth peer name eth0 netns {pod.pid}")
+    rig.node.ip(f"link add net1 link ens1f0 netns {pod.pid} type {kind}")
     yield
     pod.ip("link delete net1")
 
@@ -119,7 +139,10 @@ async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(ri
         ),
         ("IPsec to 2001:db8:a::3", ipsec(rig, "dst 2001:db8:a::3", "proto esp mode transport")),
         ("route to 172.28.0.0/16", between(rig.node, f"route add {foreign}", f"route delete {foreign}")),
-        ("macvlan link in another network namespace", child_in_a_pod(rig)),
+        ("macvlan link in another network namespace", child_in_a_pod(rig, "macvlan")),
+        ("vxlan link in another network namespace", child_in_a_pod(rig, "vxlan id 2 dstport 1 dev ens1f0")),
+        ("PTP messages", ptp_daemon(rig)),
+        ("route to 172.27.0.0/16 with nhid", next_hop_object(rig)),
         ("tunnel vx", tunnel(rig, "local 2001:db8:a::1")),
         ("tunnel vx", tunnel(rig, "remote 10.9.0.1")),
         ("nfs4 mount from 10.9.0.7", mount("nfs4 filer:/x rw,clientaddr=10.1.1.1,addr=10.9.0.7")),
@@ -138,9 +161,43 @@ async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(ri
             assert rig.kubelet.devices[NIC][SECOND]
         await rig.kubelet.until_allocatable(NIC, 2)
     pod = rig.schedule("trader", "")
-    with datagrams(rig, "192.0.2.254", local_port=68):  # NetworkManager's DHCP client keeps such a socket.
+    rig.node.ip("link add uplink up type veth peer name switch")
+    # NetworkManager's DHCP client keeps such a socket, and that tunnel is bound to another link.
+    with datagrams(rig, "192.0.2.254", local_port=68), tunnel(rig, "remote 10.9.0.1 dev uplink"):
         await rig.start_container()
     assert describe(pod, FIRST)
+
+
+async def test_routes_in_the_kernels_name_and_deprecated_addresses_come_back(rig):
+    def shown():
+        routes = [route | {"flags": []} for route in rig.node.ip("route show dev ens1f0")]
+        return routes, [
+            found.get("deprecated") for found in rig.node.ip("-4 address show ens1f0")[0]["addr_info"]
+        ]
+
+    await rig.configure(
+        "link set ens1f0 up",
+        "address add 203.0.113.1/24 dev ens1f0 noprefixroute",  # as NetworkManager does
+        "route add 203.0.113.0/24 dev ens1f0 proto kernel scope link src 203.0.113.1 metric 100",
+        "route add 10.9.0.0/16 via 203.0.113.2 metric 100",
+        "address add 198.18.0.1/24 dev ens1f0 preferred_lft 0",
+        "route change 198.18.0.0/24 dev ens1f0 proto kernel scope link src 198.18.0.1 initcwnd 40",
+    )
+    before = shown()
+    await rig.start()
+    rig.schedule("trader")
+    await rig.start_container()
+    rig.delete("trader")
+    await rig.returned()
+    assert shown() == before
+
+
+async def test_a_tenant_cannot_have_a_gateways_address(rig):
+    await rig.configure("link set ens1f1 up", "route add 10.9.0.0/16 via 192.0.2.254 dev ens1f1 onlink")
+    await rig.start()
+    rig.schedule("trader", "192.0.2.254/24")
+    with pytest.raises(AdmissionError, match="it is a gateway of the node"):
+        await rig.start_container()
 
 
 async def test_a_link_that_a_pod_built_on_its_port_goes_with_the_return(rig):
@@ -154,6 +211,8 @@ async def test_a_link_that_a_pod_built_on_its_port_goes_with_the_return(rig):
 
 
 async def test_a_program_that_cannot_be_removed_keeps_the_port_from_the_next_pod(rig):
+    await rig.configure(*SET_UP)
+    before = describe(rig.node, FIRST)
     await rig.start()
     pod = rig.schedule("first")
     await rig.start_container()
@@ -165,10 +224,18 @@ async def test_a_program_that_cannot_be_removed_keeps_the_port_from_the_next_pod
             second = rig.schedule("second")
             with pytest.raises(AdmissionError, match="cannot remove generic XDP program"):
                 await rig.start_container()
+            assert not describe(rig.node, FIRST)["up"]
+            await rig.configure("link set ens1f0 up", "route add default dev ens1f0")
+            with pytest.raises(AdmissionError, match="may still have its pod's generic XDP program"):
+                await rig.start_container()
+            rig.node.ip("link set ens1f0 down")
         finally:
             holder.kill()
     await rig.start_container()
     assert "xdp" not in second.ip("link show ens1f0")[0]
+    rig.delete("second")
+    await rig.returned()
+    assert describe(rig.node, FIRST) == before
 
 
 async def test_a_link_stays_down_until_its_sysctls_are_back(rig):

@@ -162,7 +162,9 @@ def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str])
         for tunnel in tunnels():
             reason = f"carries the node's {tunnel.title}"
             yield owners.get(tunnel.local, 0), reason
-            if tunnel.remote:
+            if tunnel.link:
+                yield tunnel.link, reason
+            elif tunnel.remote:
                 yield routing.link_towards(tunnel.remote, tunnel.local, tunnel.mark), reason
     if routes:
         for server, storage in _storage_servers(host):
@@ -184,6 +186,8 @@ def _connections(
     destinations = list({route.destination for route in routes})
     open_links = {*owners.values(), *(link for route in routes for link in route.links)}
     try:
+        if open_links:
+            yield from ((link, "carries the node's PTP messages") for link in routing.ptp_links())
         for source, destination, bound_link in routing.connections(sources, destinations):
             link = owners.get(source) or bound_link or routing.link_towards(destination, source)
             yield link, f"carries a connection of the node with {routing.as_text(destination)}"

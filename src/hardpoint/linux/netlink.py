@@ -14,6 +14,8 @@ CREATE = 0x600  # NLM_F_CREATE and NLM_F_EXCL
 
 _HEADER = struct.Struct("IHHII")
 _ATTRIBUTE = struct.Struct("HH")
+_LINK = struct.Struct("4xi8x")  # ifinfomsg
+_GET_LINK, _SET_LINK = 18, 19
 _REQUEST, _ACKNOWLEDGE, _DUMP = 0x1, 0x4, 0x300
 _ERROR, _DONE = 2, 3
 _KIND_BITS = 0x3FFF  # the others are flags
@@ -28,6 +30,16 @@ def dump(kind: int, payload: bytes, protocol: int = socket.NETLINK_ROUTE) -> Ite
 def request(kind: int, payload: bytes, flags: int = 0, protocol: int = socket.NETLINK_ROUTE) -> bytes:
     """Asks about one thing, or changes it. Gives the body of the answer, if there is one. Raises OSError."""
     return b"".join(_exchange(kind, payload, flags | _ACKNOWLEDGE, protocol))
+
+
+def link_attributes(index: int) -> dict[int, bytes]:
+    """Raises OSError."""
+    return attributes(request(_GET_LINK, _LINK.pack(index)), _LINK.size)
+
+
+def set_link(index: int, kind: int, content: bytes) -> None:
+    """Sets one attribute. Raises OSError."""
+    request(_SET_LINK, _LINK.pack(index) + attribute(kind, content))
 
 
 def attribute(kind: int, content: bytes) -> bytes:

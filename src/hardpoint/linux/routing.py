@@ -4,6 +4,7 @@ Links go by their index.
 """
 
 import contextlib
+import functools
 import itertools
 import socket
 import struct
@@ -20,7 +21,7 @@ _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 
 _ROUTE = struct.Struct("8BI")  # rtmsg
 _NEXT_HOP = struct.Struct("HBBI")  # rtnexthop
-_RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_PREFSRC, _RTA_MULTIPATH = 1, 2, 4, 7, 9
+_RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_MULTIPATH = 1, 2, 4, 5, 7, 9
 _RTA_MARK, _RTA_ENCAP_TYPE, _RTA_NH_ID = 16, 21, 30
 UNICAST, MULTICAST = 1, 5
 _BY_THE_KERNEL = 2
@@ -29,13 +30,21 @@ _LINK = struct.Struct("BxHiII")  # ifinfomsg
 _IFF_UP = 1
 _IFLA_IFNAME, _IFLA_LINK, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_TARGET_NETNSID = 3, 5, 18, 37, 46
 _INFO_KIND, _INFO_DATA = 1, 2
-_CHILD_KINDS = ("macvlan", "macvtap", "ipvlan", "ipvtap", "vlan")
+_PAIRED_KINDS = ("veth", "netkit", "vxcan")  # These name their peers as their lower links.
+_VXLAN_LINK = 3
+
+_GET_NEXT_HOP_OBJECT = 106
+_NEXT_HOP_OBJECT = bytes(8)  # nhmsg
+_NHA_ID, _NHA_GROUP, _NHA_OIF, _NHA_GATEWAY = 1, 2, 5, 6
+_GROUP_MEMBER = struct.Struct("I4x")  # nexthop_grp
 
 _ANY_FAMILY = bytes(4)  # rtgenmsg
 _NETNSA_NSID, _NETNSA_FD = 1, 3
 
 _ESTABLISHED = 1 << 1  # A UDP socket is so once it is connected.
+_UNCONNECTED = 1 << 7
 _DHCP_CLIENT_PORTS = (68, 546)
+_PTP_EVENT_PORT = 319
 _FILTER = 1  # INET_DIAG_REQ_BYTECODE
 _JUMP, _IF_SOURCE, _IF_DESTINATION = 1, 7, 8
 _INSTRUCTION = struct.Struct("BBH")  # its code, and how far to skip if it holds and if it does not
@@ -59,6 +68,12 @@ class KernelRoute(NamedTuple):
     links: list[int]  # several for a multipath route
     is_exotic: bool  # it has `nhid`, `encap` or `from`
     source: bytes  # its `src`, or empty
+    gateways: list[bytes]
+
+
+class _Hop(NamedTuple):
+    link: int
+    gateway: bytes  # empty if there is none
 
 
 class Connection(NamedTuple):
@@ -96,6 +111,7 @@ def addresses() -> Iterator[tuple[bytes, int]]:
 
 def routes() -> Iterator[KernelRoute]:
     """Of every table, except the two that IPv6 gives to each link that is up."""
+    objects = functools.cache(_next_hop_objects)
     for body in netlink.dump(_GET_ROUTE, bytes(_ROUTE.size)):
         family, length, source_length, _, _, protocol, _, kind, _ = _ROUTE.unpack_from(body)
         if family not in _FAMILIES or kind not in (UNICAST, MULTICAST):
@@ -107,7 +123,30 @@ def routes() -> Iterator[KernelRoute]:
             continue
         is_exotic = bool(source_length) or _RTA_ENCAP_TYPE in found or _RTA_NH_ID in found
         source = found.get(_RTA_PREFSRC, b"")
-        yield KernelRoute(Prefix(destination, length), _links_of(found), is_exotic, source)
+        hops = _hops_of(found)
+        if not hops and _RTA_NH_ID in found:  # That is so with nexthop_compat_mode off.
+            hops = objects().get(netlink.number(found[_RTA_NH_ID]), [])
+        gateways = [hop.gateway for hop in hops if hop.gateway]
+        yield KernelRoute(
+            Prefix(destination, length), [hop.link for hop in hops], is_exotic, source, gateways
+        )
+
+
+def _next_hop_objects() -> dict[int, list[_Hop]]:
+    """By ID. A group stands for its members."""
+    bodies = netlink.dump(_GET_NEXT_HOP_OBJECT, _NEXT_HOP_OBJECT)
+    listed = [netlink.attributes(body, len(_NEXT_HOP_OBJECT)) for body in bodies]
+    objects = {netlink.number(found[_NHA_ID]): found for found in listed}
+    hops = {
+        id: [_Hop(netlink.number(found[_NHA_OIF]), found.get(_NHA_GATEWAY, b""))]
+        for id, found in objects.items()
+        if _NHA_OIF in found
+    }
+    for id, found in objects.items():
+        if _NHA_GROUP in found:
+            members = _GROUP_MEMBER.iter_unpack(found[_NHA_GROUP])
+            hops[id] = [hop for (member,) in members for hop in hops.get(member, ())]
+    return hops
 
 
 def virtual_links(namespace: int | None = None) -> Iterator[VirtualLink]:
@@ -120,13 +159,15 @@ def virtual_links(namespace: int | None = None) -> Iterator[VirtualLink]:
         link = netlink.attributes(body, _LINK.size)
         info = netlink.attributes(link.get(_IFLA_LINKINFO, b""))
         if _INFO_KIND in info:
+            kind, settings = info[_INFO_KIND].rstrip(b"\0").decode(), info.get(_INFO_DATA, b"")
+            lower = netlink.attributes(settings).get(_VXLAN_LINK) if kind == "vxlan" else link.get(_IFLA_LINK)
             yield VirtualLink(
                 index,
                 link[_IFLA_IFNAME].rstrip(b"\0").decode(errors="replace"),
-                info[_INFO_KIND].rstrip(b"\0").decode(),
+                kind,
                 bool(flags & _IFF_UP),
-                info.get(_INFO_DATA, b""),
-                netlink.number(link.get(_IFLA_LINK, bytes(4))),
+                settings,
+                netlink.number(lower) if lower else 0,
                 netlink.number(link[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in link else None,
             )
 
@@ -136,10 +177,10 @@ def children_elsewhere() -> list[VirtualLink]:
 
     It finds a namespace that has an ID here, as each pod with a veth link has. It needs CAP_NET_ADMIN.
     """
-    children = []
+    children: list[VirtualLink] = []
     for body in list(netlink.dump(_GET_NAMESPACE_ID, _ANY_FAMILY)):
         with contextlib.suppress(OSError):  # The namespace has just ended, or this process may not look.
-            children += [link for link in virtual_links(_namespace_id(body)) if link.kind in _CHILD_KINDS]
+            children += filter(_is_child, virtual_links(_namespace_id(body)))
     if not children:
         return []
     # This comes last, since a namespace gets an ID for itself only when an answer has to name it.
@@ -147,6 +188,10 @@ def children_elsewhere() -> list[VirtualLink]:
         question = _ANY_FAMILY + netlink.attribute(_NETNSA_FD, struct.pack("I", namespace.fileno()))
         own = _namespace_id(netlink.request(_GET_NAMESPACE_ID, question))
     return [link for link in children if link.lower_namespace == own]
+
+
+def _is_child(link: VirtualLink) -> bool:
+    return bool(link.lower) and link.lower_namespace is not None and link.kind not in _PAIRED_KINDS
 
 
 def _namespace_id(body: bytes) -> int:
@@ -164,7 +209,7 @@ def link_towards(destination: bytes, source: bytes = b"", mark: int = 0) -> int:
         question += netlink.attribute(_RTA_MARK, struct.pack("I", mark))
     with contextlib.suppress(OSError):
         answer = netlink.attributes(netlink.request(_GET_ROUTE, question), _ROUTE.size)
-        return next(iter(_links_of(answer)), 0)
+        return next((hop.link for hop in _hops_of(answer)), 0)
     return 0
 
 
@@ -181,6 +226,18 @@ def connections(sources: Sequence[Prefix], destinations: Sequence[Prefix]) -> It
         program = _any_of(conditions[start : start + _PREFIXES_IN_A_FILTER])
         for protocol, family in itertools.product((socket.IPPROTO_TCP, socket.IPPROTO_UDP), _FAMILIES):
             yield from _matching_connections(family, protocol, program)
+
+
+def ptp_links() -> Iterator[int]:
+    """The links to which a PTP daemon has bound its socket. Raises OSError on a kernel that lacks udp_diag.
+
+    Other unconnected sockets say nothing, since time and name servers bind one to every link.
+    """
+    for family in _FAMILIES:
+        question = struct.pack("BBBxI", family, socket.IPPROTO_UDP, 0, _UNCONNECTED)
+        question += struct.pack("!H46x", _PTP_EVENT_PORT)
+        for body in netlink.dump(_GET_SOCKETS, question, netlink.SOCK_DIAG):
+            yield netlink.number(body[40:44])
 
 
 def _matching_connections(family: int, protocol: int, program: bytes) -> Iterator[Connection]:
@@ -217,16 +274,16 @@ def _any_of(conditions: Sequence[bytes]) -> bytes:
     return program
 
 
-def _links_of(route: dict[int, bytes]) -> list[int]:
+def _hops_of(route: dict[int, bytes]) -> list[_Hop]:
     if _RTA_OIF in route:
-        return [netlink.number(route[_RTA_OIF])]
-    links = []
-    hops = route.get(_RTA_MULTIPATH, b"")
-    while hops:
-        length, _, _, link = _NEXT_HOP.unpack_from(hops)
-        links.append(link)
-        hops = hops[length:]
-    return links
+        return [_Hop(netlink.number(route[_RTA_OIF]), route.get(_RTA_GATEWAY, b""))]
+    hops = []
+    rest = route.get(_RTA_MULTIPATH, b"")
+    while rest:
+        length, _, _, link = _NEXT_HOP.unpack_from(rest)
+        hops.append(_Hop(link, netlink.attributes(rest[:length], _NEXT_HOP.size).get(_RTA_GATEWAY, b"")))
+        rest = rest[length:]
+    return hops
 
 
 def _family_of(address: bytes) -> int:

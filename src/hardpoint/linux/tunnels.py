@@ -37,6 +37,7 @@ class Tunnel(NamedTuple):
     local: bytes  # Either address is empty if the tunnel has no fixed one.
     remote: bytes
     mark: int = 0  # on what it sends, for routing rules
+    link: int = 0  # the one that it is bound to, if any
 
 
 def tunnels() -> Iterator[Tunnel]:
@@ -47,7 +48,7 @@ def tunnels() -> Iterator[Tunnel]:
         if link.kind in _ENDS:
             settings = attributes(link.settings)
             local, remote = (_fixed_address(settings, kinds) for kinds in _ENDS[link.kind])
-            yield Tunnel(f"tunnel {link.name}", local, remote)
+            yield Tunnel(f"tunnel {link.name}", local, remote, link=link.lower)
         elif link.kind == "wireguard":
             yield from _if_visible(_wireguard_peers(link))
     yield from _if_visible(_ipsec_policies())

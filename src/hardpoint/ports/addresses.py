@@ -43,6 +43,9 @@ def reserve(
         if address in packed and link != own_link:
             owner = f"the node's interface {socket.if_indextoname(link)}"
             raise ValueError(f"{port} cannot have {routing.as_text(address)}: {owner} has it")
+    for route in routing.routes() if packed else ():
+        for gateway in packed.intersection(route.gateways):
+            raise ValueError(f"{port} cannot have {routing.as_text(gateway)}: it is a gateway of the node")
     with _lock:
         for other, reservation in (*recorded.items(), *_reserved.items()):
             both = set(wanted.addresses).intersection(reservation.addresses)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import itertools
 import os
 import socket
@@ -19,10 +20,10 @@ from hardpoint.ports.record import LinkAddress, LinkRoute
 Socket = Any  # pyroute2 has no type annotations
 
 _IFF_UP = 1
-_NO_DAD, _NO_PREFIX_ROUTE = 0x02, 0x200
+_NO_DAD, _NO_PREFIX_ROUTE, _AUTO_JOIN = 0x02, 0x200, 0x400
 _ON_LINK = 0x04
-_AUTOMATIC_ADDRESSES = (2, 3)  # the kernel makes those of IFAPROT_KERNEL_RA and _LL again,
-_AUTOMATIC_ROUTES = (2, 9)  # and those of RTPROT_KERNEL and _RA
+_AUTOMATIC_ADDRESSES = (2, 3)  # The kernel makes those of IFAPROT_KERNEL_RA and _LL again.
+_BY_KERNEL, _BY_ROUTER = 2, 9  # RTPROT_KERNEL and _RA
 # What `ip link set` changes and a move keeps, besides the name, MAC, MTU and alias. By pyroute2's names.
 _SETTINGS = (
     "broadcast",
@@ -137,22 +138,41 @@ def addresses_of(netlink: Socket, link: Link) -> list[LinkAddress]:
     return [_address(message) for message in messages if message.get("proto") not in _AUTOMATIC_ADDRESSES]
 
 
-def routes_of(netlink: Socket, link: Link) -> list[LinkRoute]:
-    """Likewise, in every table."""
+def routes_of(netlink: Socket, link: Link, addresses: Collection[LinkAddress]) -> list[LinkRoute]:
+    """Likewise, in every table. `addresses` are the link's."""
+    routes = [route for route in _all_routes(netlink, link) if not _is_automatic(route, addresses)]
+    # A gateway needs a route to it first.
+    return sorted(routes, key=lambda route: bool(route.gateway or route.via))
+
+
+def _is_automatic(route: LinkRoute, addresses: Collection[LinkAddress]) -> bool:
+    """NetworkManager makes a subnet's route itself, in the kernel's name, and an operator may tune it."""
+    if route.protocol != _BY_KERNEL:
+        return route.protocol == _BY_ROUTER
+    destination = ipaddress.ip_network(route.destination, strict=False)
+    own = [address for address in addresses if _subnet_of(address) == destination]
+    is_made_with_address = any(not address.flags & _NO_PREFIX_ROUTE for address in own)
+    return not own or (is_made_with_address and not route.metrics)
+
+
+def _subnet_of(address: LinkAddress) -> object:
+    return ipaddress.ip_network(f"{address.peer or address.local}/{address.prefix}", strict=False)
+
+
+def _all_routes(netlink: Socket, link: Link) -> list[LinkRoute]:
     routes = []
     for family in (socket.AF_INET, socket.AF_INET6):
         with attempting(f"list the routes of {link.name}", fine=errno.EOPNOTSUPP):
             for message in netlink.route("dump", family=family, oif=link.ifindex, dump_filter=None):
                 # Where IPv6 is off, the kernel answers with every other family's routes.
-                is_asked_for = message["family"] == family and message["type"] in (UNICAST, MULTICAST)
-                if is_asked_for and message["proto"] not in _AUTOMATIC_ROUTES:
+                if message["family"] == family and message["type"] in (UNICAST, MULTICAST):
                     routes.append(_route(message))
-    # A gateway needs a route to it first.
-    return sorted(routes, key=lambda route: bool(route.gateway or route.via))
+    return routes
 
 
 def add_address(netlink: Socket, link: Link, address: LinkAddress, at_once: bool) -> None:
     """`at_once` skips IPv6's search for duplicates, during which the address cannot be used."""
+    preferred = address.preferred_seconds
     optional = {
         "broadcast": address.broadcast,
         "label": address.label,
@@ -168,9 +188,18 @@ def add_address(netlink: Socket, link: Link, address: LinkAddress, at_once: bool
             scope=address.scope,
             flags=address.flags | (_NO_DAD if at_once and ":" in address.local else 0),
             valid_lft=max(address.seconds, 1),
-            preferred_lft=max(address.seconds, 1),
+            preferred_lft=max(address.seconds, 1) if preferred is None else preferred,
             **{key: value for key, value in optional.items() if value},
         )
+
+
+def restore_route(netlink: Socket, link: Link, route: LinkRoute) -> None:
+    """A tuned route to a subnet takes the place of the plain one that came with the address."""
+    if route.protocol == _BY_KERNEL and route not in _all_routes(netlink, link):
+        place = {"family": route.family, "dst": route.destination, "table": route.table, "scope": route.scope}
+        with attempting(f"replace the route to {route.destination}", fine=errno.ESRCH):
+            netlink.route("del", oif=link.ifindex, proto=_BY_KERNEL, priority=route.priority or 0, **place)
+    add_route(netlink, link, route)
 
 
 def add_route(netlink: Socket, link: Link, route: LinkRoute) -> None:
@@ -228,16 +257,18 @@ def _link(message: Any) -> Link:
 
 def _address(message: Any) -> LinkAddress:
     local = message.get("local") or message.get("address")
+    valid, preferred = (message.get("cacheinfo")[key] for key in ("ifa_valid", "ifa_preferred"))
     return LinkAddress(
         local=local,
         prefix=message["prefixlen"],
         scope=message["scope"],
-        flags=(message.get_attr("IFA_FLAGS") or 0) & (_NO_DAD | _NO_PREFIX_ROUTE),
+        flags=(message.get_attr("IFA_FLAGS") or 0) & (_NO_DAD | _NO_PREFIX_ROUTE | _AUTO_JOIN),
         peer=message.get("address") if message.get("address") != local else None,
         broadcast=message.get("broadcast"),
         label=message.get("label"),
-        seconds=message.get("cacheinfo")["ifa_valid"],
+        seconds=valid,
         metric=message.get_attr("IFA_RT_PRIORITY"),
+        preferred_seconds=preferred if preferred < valid else None,
     )
 
 

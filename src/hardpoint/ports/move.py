@@ -13,7 +13,7 @@ from hardpoint.linux.host import Host
 from hardpoint.linux.interface_use import interfaces_in_use, netns_problem, used_by_node
 from hardpoint.linux.netdev import read_interface, spare_name
 from hardpoint.linux.pci import PciFunction, interface_problem, net_directory, pci_function
-from hardpoint.ports import identity, links, netns, pod_network, settings
+from hardpoint.ports import identity, links, netns, pod_network, programs, settings
 from hardpoint.ports.arrival import Arrival
 from hardpoint.ports.links import Link, Socket, attempting
 from hardpoint.ports.network import Wanted
@@ -125,11 +125,10 @@ def move_out(host: Host, address: str, driver: str, saved: SavedLink, sandbox: S
         # Its spare name also ends a deadlock, in case a pod swapped the names of two ports.
         others = (other for other in links.all_links(node) if other.ifindex != link.ifindex)
         name = links.free_name(saved.name, spare, links.names_of(others))
-        refusals = settings.restore(node, link, saved, name)
+        refusals = settings.restore(node, link, saved, name, identity.is_rebound(host, address, saved))
     if name != saved.name:  # the config may choose it by name, so it is not fit to be offered yet
         raise OSError(errno.EEXIST, f"another interface has its name, {saved.name}: rename that one")
-    # A driver that is bound again has forgotten whatever the pod set.
-    if refusals.inherited and not identity.is_rebound(host, address, saved):
+    if refusals.keeps_pods_setting:
         remedy = "put that right, or unbind its driver and bind it again"
         raise OSError(errno.EBUSY, f"{'; '.join(refusals.inherited)}; {remedy}")
     for refusal in (*refusals.inherited, *refusals.lost):
@@ -165,6 +164,8 @@ def _handed_back(host: Host, node: Socket, address: str, saved: SavedLink) -> Li
         return None
     directory = host.resolve(f"{net_directory(host, address)}/{link.name}") or ""
     if use := interfaces_in_use(host, {link.name: directory}, addresses_in_environment()).get(link.name):
+        for hook, program in programs.added_since(link.ifindex, saved.programs):
+            raise OSError(errno.EBUSY, f"it may still have its pod's {hook} program {program}, and now {use}")
         log.warning("%s is not restored: it is back as %r, and now %s", saved.name, link.name, use)
         return None
     return link

@@ -7,13 +7,11 @@ import errno
 import os
 import platform
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from hardpoint.linux import netlink
 from hardpoint.linux.netlink import attribute, attributes
 
-_GET_LINK, _SET_LINK = 18, 19
-_LINK = struct.Struct("4xi8x")  # ifinfomsg
 _IFLA_XDP, _XDP_FD, _XDP_FLAGS = 43, 1, 3
 # For each hook: the attribute that has its program's ID, and the flag that chooses it.
 _XDP_HOOKS = {"XDP": (5, 1 << 2), "generic XDP": (6, 1 << 1), "offloaded XDP": (7, 1 << 3)}
@@ -27,7 +25,7 @@ _MOST_ON_A_HOOK = 64
 
 def attached(index: int) -> dict[str, list[int]]:
     """The IDs of its programs, by hook."""
-    link = attributes(netlink.request(_GET_LINK, _LINK.pack(index)), _LINK.size)
+    link = netlink.link_attributes(index)
     xdp = attributes(link.get(_IFLA_XDP, b""))
     found = {
         hook: [netlink.number(xdp[kind])] if kind in xdp else [] for hook, (kind, _) in _XDP_HOOKS.items()
@@ -38,6 +36,13 @@ def attached(index: int) -> dict[str, list[int]]:
             _bpf(_QUERY, struct.pack("IIIIQI", index, number, 0, 0, ids.buffer_info()[0], len(ids)))
             found[hook] = [program for program in ids if program]
     return found
+
+
+def added_since(index: int, recorded: Mapping[str, Sequence[int]]) -> list[tuple[str, int]]:
+    """Each program, with its hook, that is not among the `recorded` ones of that hook."""
+    present = attached(index)
+    hooks = [hook for hook in recorded if hook in present]
+    return [(hook, program) for hook in hooks for program in present[hook] if program not in recorded[hook]]
 
 
 def detach(index: int, hook: str, program: int) -> None:
@@ -71,7 +76,7 @@ def attach(index: int, hook: str, program: int) -> None:
 def _set_xdp(index: int, hook: str, descriptor: int) -> None:
     _, flag = _XDP_HOOKS[hook]
     content = attribute(_XDP_FD, struct.pack("i", descriptor)) + attribute(_XDP_FLAGS, struct.pack("I", flag))
-    netlink.request(_SET_LINK, _LINK.pack(index) + attribute(_IFLA_XDP, content))
+    netlink.set_link(index, _IFLA_XDP, content)
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ class LinkAddress(Struct, frozen=True, rename="camel", omit_defaults=True):
     label: str | None = None
     seconds: int = _FOREVER  # what was left of a lease
     metric: int | None = None
+    preferred_seconds: int | None = None  # if that is less, as for a deprecated address
 
 
 class LinkRoute(Struct, frozen=True, rename="camel", omit_defaults=True):

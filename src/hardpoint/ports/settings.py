@@ -17,17 +17,21 @@ from hardpoint.ports.record import Origin, SavedLink
 
 # IFF_DEBUG, _NOTRAILERS, _NOARP, _PROMISC, _ALLMULTI, _MULTICAST, _PORTSEL, _AUTOMEDIA and _DYNAMIC
 _SETTABLE_FLAGS = 0xF3A4
-_GET_LINK, _SET_LINK = 18, 19
-_LINK = struct.Struct("4xi8x")  # ifinfomsg
 _IPV4_LIMITS = {"gso_ipv4_max_size": 63, "gro_ipv4_max_size": 64}  # attributes that pyroute2 does not know
 
 
 class Refusals:
     """What the kernel would not put back. One refusal must not cost the other settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_rebound: bool) -> None:
         self.inherited: list[str] = []  # the next holder would get the pod's setting
         self.lost: list[str] = []  # only the node misses it
+        self._is_rebound = is_rebound
+
+    @property
+    def keeps_pods_setting(self) -> bool:
+        """A driver that is bound again has forgotten whatever the pod set."""
+        return bool(self.inherited) and not self._is_rebound
 
     @contextlib.contextmanager
     def step(self, what: str, inherited: bool = False) -> Iterator[None]:
@@ -40,6 +44,7 @@ class Refusals:
 
 def capture(node: Socket, link: Link, speed: int, origin: Origin) -> SavedLink:
     families = sysctls.families(link.ifindex)
+    addresses = tuple(links.addresses_of(node, link))
     return SavedLink(
         name=link.name,
         speed=speed,
@@ -51,8 +56,8 @@ def capture(node: Socket, link: Link, speed: int, origin: Origin) -> SavedLink:
         alias=link.alias,
         up=link.up,
         origin=origin,
-        addresses=tuple(links.addresses_of(node, link)),
-        routes=tuple(links.routes_of(node, link)),
+        addresses=addresses,
+        routes=tuple(links.routes_of(node, link, addresses)),
         altnames=link.altnames,
         flags=link.flags,
         settings=dict(link.settings),
@@ -67,12 +72,13 @@ def capture(node: Socket, link: Link, speed: int, origin: Origin) -> SavedLink:
     )
 
 
-def restore(node: Socket, link: Link, saved: SavedLink, name: str) -> Refusals:
+def restore(node: Socket, link: Link, saved: SavedLink, name: str, is_rebound: bool) -> Refusals:
     """Changes only what differs, so a port that never left is not disturbed.
 
-    Raises OSError, and leaves the link down, if it cannot take `name` or one of its sysctls.
+    Raises OSError, and leaves the link down, if it cannot take `name` or one of its sysctls. While it keeps a
+    setting of the pod's, it gets no address or route, so that the node's traffic never meets that setting.
     """
-    refusals = Refusals()
+    refusals = Refusals(is_rebound)
     link = _rename(node, link, saved, name)
     _restore_programs(link, saved, refusals)  # first, since XDP limits the MTU and the channels
     _restore_altnames(node, link, saved, refusals)
@@ -86,6 +92,8 @@ def restore(node: Socket, link: Link, saved: SavedLink, name: str) -> Refusals:
     with refusals.step("set its IPv6 token"):
         sysctls.restore_token(link.ifindex, saved.token)
     refusals.lost += entries.restore(link.ifindex, saved.entries)
+    if refusals.keeps_pods_setting:
+        return refusals
 
     if saved.up and not link.up:
         with refusals.step("set it up"):
@@ -95,6 +103,12 @@ def restore(node: Socket, link: Link, saved: SavedLink, name: str) -> Refusals:
         refused_groups = _restore_groups(name, saved, [*refused_groups, "RSS"])
     for title, why in refused_groups.items():
         (refusals.inherited if ethtool.GROUPS[title].affects_traffic else refusals.lost).append(why)
+    if not refusals.keeps_pods_setting:
+        _restore_network(node, link, saved, refusals)
+    return refusals
+
+
+def _restore_network(node: Socket, link: Link, saved: SavedLink, refusals: Refusals) -> None:
 
     sources = {route.source for route in saved.routes}
     for address in saved.addresses:
@@ -102,8 +116,7 @@ def restore(node: Socket, link: Link, saved: SavedLink, name: str) -> Refusals:
             links.add_address(node, link, address, at_once=address.local in sources)
     for route in saved.routes:
         with refusals.step("add a route"):
-            links.add_route(node, link, route)
-    return refusals
+            links.restore_route(node, link, route)
 
 
 def _rename(node: Socket, link: Link, saved: SavedLink, name: str) -> Link:
@@ -119,13 +132,11 @@ def _rename(node: Socket, link: Link, saved: SavedLink, name: str) -> Link:
 
 
 def _restore_programs(link: Link, saved: SavedLink, refusals: Refusals) -> None:
+    for hook, program in programs.added_since(link.ifindex, saved.programs):
+        with refusals.step("remove a program", inherited=True):
+            programs.detach(link.ifindex, hook, program)
     present = programs.attached(link.ifindex)
-    hooks = [hook for hook in saved.programs if hook in present]
-    for hook in hooks:
-        for program in set(present[hook]).difference(saved.programs[hook]):
-            with refusals.step("remove a program", inherited=True):
-                programs.detach(link.ifindex, hook, program)
-    for hook in hooks:
+    for hook in saved.programs.keys() & present.keys():
         for program in saved.programs[hook]:
             if program not in present[hook]:
                 with refusals.step("attach a program"):
@@ -159,7 +170,7 @@ def _restore_attributes(node: Socket, link: Link, saved: SavedLink, refusals: Re
 
 def _ipv4_limits(link: Link) -> dict[str, int]:
     """Linux has them from 6.3."""
-    found = netlink.attributes(netlink.request(_GET_LINK, _LINK.pack(link.ifindex)), _LINK.size)
+    found = netlink.link_attributes(link.ifindex)
     return {key: netlink.number(found[kind]) for key, kind in _IPV4_LIMITS.items() if kind in found}
 
 
@@ -168,9 +179,8 @@ def _restore_ipv4_limits(link: Link, saved: SavedLink, refusals: Refusals) -> No
     for key, value in saved.ipv4_limits.items():
         if present.get(key) == value:
             continue
-        limit = netlink.attribute(_IPV4_LIMITS[key], struct.pack("I", value))
         try:
-            netlink.request(_SET_LINK, _LINK.pack(link.ifindex) + limit)
+            netlink.set_link(link.ifindex, _IPV4_LIMITS[key], struct.pack("I", value))
         except OSError as error:
             refusals.inherited.append(f"cannot set its {key} to {value}: {error.strerror}")
 

@@ -22,8 +22,6 @@ WRITABLE = "/writable/proc/sys/net"
 RP_FILTER, ARP_ANNOUNCE, ARP_IGNORE = 8, 18, 19  # the kernel's IPV4_DEVCONF numbers
 
 _MC_FORWARDING = 2  # this one is the kernel's own count of multicast routers
-_GET_LINK, _SET_LINK = 18, 19
-_LINK = struct.Struct("4xi8x")  # ifinfomsg
 _IFLA_AF_SPEC = 26
 _INET_CONF = 1
 _INET6_FLAGS, _INET6_CONF, _INET6_TOKEN, _INET6_ADDR_GEN_MODE = 1, 2, 7, 8
@@ -46,7 +44,7 @@ class Families(NamedTuple):
 
 
 def families(index: int) -> Families:
-    link = attributes(netlink.request(_GET_LINK, _LINK.pack(index)), _LINK.size)
+    link = netlink.link_attributes(index)
     by_family = attributes(link.get(_IFLA_AF_SPEC, b""))
     ipv4 = attributes(by_family.get(socket.AF_INET, b""))
     ipv6 = attributes(by_family.get(socket.AF_INET6, b""))
@@ -127,6 +125,6 @@ def _root() -> str:
 
 def _set_family(index: int, family: int, content: bytes, what: str = "its sysctls") -> None:
     try:
-        netlink.request(_SET_LINK, _LINK.pack(index) + attribute(_IFLA_AF_SPEC, attribute(family, content)))
+        netlink.set_link(index, _IFLA_AF_SPEC, attribute(family, content))
     except OSError as error:
         raise OSError(error.errno, f"cannot set {what}: {error.strerror}") from error

@@ -1,5 +1,6 @@
 """Keeps a virtual function's settings in the function's one record, beside the fields of its link."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ from hardpoint.ports import vf
 from hardpoint.ports.vf import SavedVf, VfSettings
 
 _KEY = "vf"
+
+# By device ID. Pods start side by side, and each knows the records only as they were when it began.
+_recorded: dict[str, SavedVf] = {}
+_lock = threading.Lock()
 
 
 class Records:
@@ -37,9 +42,12 @@ class Records:
         if function is None:
             raise ValueError(f"{device.id} is no longer in the node")
         if device.id not in self._saved and wanted:
-            self._check(host, function, wanted)
-            self._saved[device.id] = vf.capture(function, wanted)
-            self._save(device, {_KEY: self._saved[device.id]})
+            self._check_unused(host, function)
+            with _lock:
+                self._check_mac(device.id, wanted)
+                saved = self._saved[device.id] = vf.capture(function, wanted)
+                self._save(device, {_KEY: saved})
+                _recorded[device.id] = saved
         vf.apply(function, self._saved[device.id], link_is_here=not (attachment and has_link(attachment)))
 
     def held_links(self) -> Held:
@@ -52,12 +60,14 @@ class Records:
         settings = {_KEY: self._saved[device.id]} if device.id in self._saved else {}
         self._save(device, {**msgspec.to_builtins(link), **settings})
 
-    def _check(self, host: Host, function: PciFunction, wanted: VfSettings) -> None:
+    def _check_unused(self, host: Host, function: PciFunction) -> None:
         use = used_by_node(host, [function], self._held.lifelines).get(function.address)
         if use:
             raise ValueError(f"{function} is not changed: it {use}")
-        for other, saved in self._saved.items():
-            if wanted.mac and saved.wanted.mac == wanted.mac.lower():
+
+    def _check_mac(self, device_id: str, wanted: VfSettings) -> None:
+        for other, saved in (self._saved | _recorded).items():
+            if other != device_id and wanted.mac and saved.wanted.mac == wanted.mac.lower():
                 raise ValueError(f"vf.mac: {other} already has {wanted.mac}; give each function its own")
 
 
@@ -66,6 +76,7 @@ def take_back(host: Host, attachment: Attachment) -> None:
     saved = _load(attachment)
     if saved:
         vf.restore(host, attachment.id, saved)
+        _recorded.pop(attachment.id, None)
 
 
 def has_link(attachment: Attachment) -> bool:

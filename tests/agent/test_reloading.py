@@ -1,10 +1,11 @@
 import asyncio
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from hardpoint._util.errors import ConfigError
-from hardpoint.agent.config_map import ConfigMapVersions
+from hardpoint.agent.config_map import ConfigMapWatch
 from hardpoint.config.lint import refuse_new_lint
 from hardpoint.testing import simulate
 from tests.fake_api import FakeApi
@@ -166,7 +167,16 @@ async def test_a_reload_that_fails_in_any_other_way_is_reported_and_tried_again(
     assert metric(agent.port, "hardpoint_config_valid") == 1
 
 
-@pytest.mark.parametrize("slip", [fuse("many"), None], ids=["bad", "gone"])
+SLIPS = {
+    "bad": fuse("many"),
+    "gone": None,
+    "empty": "\n",
+    "misspelt": fuse(3).replace("count", "cuont"),
+    "unusable": fuse(2) + "kubeconfig: /nowhere\n",
+}
+
+
+@pytest.mark.parametrize("slip", SLIPS.values(), ids=SLIPS)
 async def test_a_slip_keeps_no_agent_from_starting_while_a_pod_holds_a_device(
     kubelet, start_agent, tmp_path, slip
 ):
@@ -184,7 +194,7 @@ async def test_a_slip_keeps_no_agent_from_starting_while_a_pod_holds_a_device(
     agent = await start_agent("--config", file)
     await kubelet.until_allocatable(FUSE, 3)
     status, why = http_get(agent.port, "/readyz")
-    assert (status, str(file) in why, metric(agent.port, "hardpoint_config_valid")) == (503, True, 0)
+    assert (status, "in force" in why, metric(agent.port, "hardpoint_config_valid")) == (503, True, 0)
 
     file.write_text(fuse(4))
     await kubelet.until_allocatable(FUSE, 4)
@@ -217,28 +227,23 @@ async def test_a_config_maps_edit_does_not_wait_for_its_volume(kubelet, start_ag
         await kubelet.until_allocatable(FUSE, 1)
         assert api.count(containing="configmaps") == 2  # one list and one watch
 
-        api.stop()
-        (tmp_path / "config.yaml").write_text(fuse(5))
-        await kubelet.until_allocatable(FUSE, 5)
+        api.delete("/api/v1/namespaces/default/configmaps", "own")
+        await eventually(lambda: "no ConfigMap default/own" in reported(agent.port, "configRefusal"))
+        assert kubelet.allocatable(FUSE) == 1
 
 
-@pytest.mark.parametrize(
-    ("steps", "in_force"),
-    [
-        ("watch:b", "b"),
-        ("watch:b watch:c file:b", "c"),  # The volume is catching up.
-        ("watch:b watch:a", "a"),
-        ("watch:b file:b file:a", "a"),  # The watch has gone silent.
-        ("watch:b file:c", "c"),
-    ],
-)
-def test_the_newer_of_the_watch_and_the_volume_is_in_force(steps, in_force):
-    versions, in_file = ConfigMapVersions("own", "config.yaml", lambda: None), b"a"
-    newest = versions.newest(in_file)
-    for source, content in (step.split(":") for step in steps.split()):
-        if source == "watch":
-            versions.add(content.encode())
-        else:
-            in_file = content.encode()
-        newest = versions.newest(in_file)
-    assert newest == in_force.encode()
+async def test_a_watch_that_keeps_failing_leaves_the_config_to_the_file(monkeypatch):
+    now, contents = [0], []
+    monkeypatch.setattr("hardpoint._util.logs.time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    async def mirror(path, error_log, **_):
+        yield {"own": {"data": {"config.yaml": "new"}}}
+        error_log.report("forbidden")
+        for now[0] in (60, 121):
+            contents.append(watch.content)
+        error_log.clear()
+        contents.append(watch.content)
+
+    watch = ConfigMapWatch("own", "config.yaml", lambda: None)
+    await watch.run(SimpleNamespace(namespace="default", mirror=mirror))
+    assert (contents, watch.content) == ([b"new", None, b"new"], None)

@@ -35,7 +35,7 @@ rules:
 {{ include "hardpoint.binding" (list $ "agent" $name "ClusterRole") }}
 {{- $configMaps := list }}
 {{- range include "hardpoint.pools" $ | fromJsonArray }}
-{{- if and (eq .account $name) (not .rollOnConfigChange) }}{{ $configMaps = append $configMaps .objectName }}{{ end }}
+{{- if and (eq .account $name) (not (or .rollOnConfigChange .observe)) }}{{ $configMaps = append $configMaps .objectName }}{{ end }}
 {{- end }}
 {{- if $configMaps }}
 ---

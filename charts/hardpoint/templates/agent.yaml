@@ -97,7 +97,7 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- $_ := set $env "HARDPOINT_LISTEN" (printf "[$(POD_IP)]:%d" $port) }}
             {{- end }}
-            {{- if not .rollOnConfigChange }}{{ $_ := set $env "HARDPOINT_CONFIG_MAP" .objectName }}{{ end }}
+            {{- if not (or .rollOnConfigChange .observe) }}{{ $_ := set $env "HARDPOINT_CONFIG_MAP" .objectName }}{{ end }}
             {{- if .needs.runtime }}{{ $_ := set $env "HARDPOINT_CRI_SOCKET" (print "/runtime" $host.criSocket) }}{{ end }}
             {{- if .needs.nri }}{{ $_ := set $env "HARDPOINT_NRI_SOCKET" $host.nriSocket }}{{ end }}
             {{- if .needs.ipam }}{{ $_ := set $env "HARDPOINT_CNI_BIN_DIR" $host.cniBinDir }}{{ end }}

@@ -54,9 +54,16 @@ class ErrorLog:
         self._log = log
         self._subject = subject
         self._reported: set[str] = set()
+        self._began = 0.0
+
+    @property
+    def seconds_failing(self) -> float:
+        return time.monotonic() - self._began if self._reported else 0
 
     def report(self, problem: object) -> None:
         text = str(problem)
+        if not self._reported:
+            self._began = time.monotonic()
         if text not in self._reported:
             if len(self._reported) > 100:
                 self._reported.clear()

@@ -1,7 +1,6 @@
 """Follows the ConfigMap that the config file is mounted from.
 
-The kubelet updates a volume only about once a minute, and a watch brings each version at once and whole. The
-file has the last word if it changes to something that the watch never brought, as when the watch is refused.
+The kubelet updates a volume only about once a minute, and a watch brings each version at once and whole.
 """
 
 import logging
@@ -15,35 +14,33 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Once the watch has failed for this long, the file is no older than the last version that it brought.
+_VOLUME_LAG_SECONDS = 120
 
-class ConfigMapVersions:
+
+class ConfigMapWatch:
     def __init__(self, name: str, key: str, on_change: Callable[[], object]) -> None:
         self._name = name
         self._key = key
         self._on_change = on_change
-        self._in_file: bytes | str | None = None
-        self._ahead: list[bytes] = []  # These are newer than the file, and the newest is last.
+        self._error_log = ErrorLog(log, f"watching ConfigMap {name}")
+        self._content: bytes | str | None = None
 
-    async def watch(self, client: "Client") -> None:
+    @property
+    def content(self) -> bytes | str | None:
+        """The newest version, or why there is none. None leaves it to the file."""
+        return self._content if self._error_log.seconds_failing <= _VOLUME_LAG_SECONDS else None
+
+    async def run(self, client: "Client") -> None:
         from hardpoint.clients.kube import url
 
         path = url("/api/v1/namespaces/{}/configmaps", client.namespace)
-        error_log = ErrorLog(log, f"watching ConfigMap {self._name}, so edits wait for the kubelet")
-        async for found in client.mirror(path, error_log, fieldSelector=f"metadata.name={self._name}"):
-            data = found.get(self._name, {}).get("data") or {}
-            if self._key in data:
-                self.add(data[self._key].encode())
-
-    def newest(self, in_file: bytes | str) -> bytes | str:
-        """`in_file` is the file's present content, or why that cannot be read."""
-        if isinstance(in_file, bytes) and in_file in self._ahead:
-            del self._ahead[: self._ahead.index(in_file) + 1]
-        elif self._in_file not in (None, in_file):
-            self._ahead.clear()
-        self._in_file = in_file
-        return self._ahead[-1] if self._ahead else in_file
-
-    def add(self, content: bytes) -> None:
-        if self._ahead[-1:] != [content]:
-            self._ahead.append(content)
-            self._on_change()
+        only_ours = f"metadata.name={self._name}"
+        absence = f"there is no ConfigMap {client.namespace}/{self._name} with the key {self._key}"
+        try:
+            async for found in client.mirror(path, self._error_log, fieldSelector=only_ours):
+                data = found.get(self._name, {}).get("data") or {}
+                self._content = data[self._key].encode() if self._key in data else absence
+                self._on_change()
+        finally:
+            self._content = None

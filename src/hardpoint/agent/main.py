@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
@@ -12,10 +11,9 @@ from msgspec.structs import replace
 
 from hardpoint._util import logs
 from hardpoint._util.aio import keep_running
-from hardpoint._util.errors import ConfigError
 from hardpoint.agent import http
 from hardpoint.agent.api_server import use_api_server
-from hardpoint.agent.context import Context, check_host_root
+from hardpoint.agent.context import Context
 from hardpoint.agent.journal import keep_journal
 from hardpoint.agent.on_demand import Attaching, Recovery, serve_dra
 from hardpoint.agent.reloading import FirstConfig, Reloader, first_config
@@ -26,7 +24,6 @@ from hardpoint.controllers.seccomp import keep_profiles
 from hardpoint.controllers.stored import StateKeeper
 from hardpoint.kubelet.deviceplugin.admission import Admissions
 from hardpoint.kubelet.deviceplugin.manager import Manager
-from hardpoint.kubelet.dra.paths import DraPaths
 from hardpoint.kubelet.writer import GrantWriter
 from hardpoint.linux.host import Host
 from hardpoint.sources.cordons import DeviceList, device_list
@@ -43,11 +40,6 @@ def run_agent(source: Source) -> None:
     first = first_config(source)
     config = first.config
     options = config.options
-    check_host_root(options)
-    if any(provider.api == "dra" for provider in config.providers.values()):
-        DraPaths(options).check_length()
-    if options.kubeconfig and not os.path.isfile(options.kubeconfig):
-        raise ConfigError(f"--kubeconfig {options.kubeconfig}: no such file")
     logs.configure(options.log_level, options.log_format)
     for warning in config.warnings:
         log.warning("%s", warning)

@@ -1,6 +1,7 @@
 """Says which config is in force: the one to start with, and then each changed file that is good."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import os
@@ -12,12 +13,13 @@ from hardpoint._util import logs, metrics
 from hardpoint._util.aio import Latest, Wakeup, in_daemon_thread, reconcile
 from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint._util.watching import Subscription
-from hardpoint.agent.config_map import ConfigMapVersions
-from hardpoint.agent.context import Context
+from hardpoint.agent.config_map import ConfigMapWatch
+from hardpoint.agent.context import Context, check_host_root
 from hardpoint.agent.last_config import find_last_config, keep_last_config
 from hardpoint.api.provider import Provider
 from hardpoint.config import Config, Source
 from hardpoint.config.lint import refuse_new_lint
+from hardpoint.kubelet.dra.paths import DraPaths
 from hardpoint.linux.host import watch_set_for
 
 log = logging.getLogger(__name__)
@@ -37,14 +39,37 @@ class FirstConfig(NamedTuple):
 
 def first_config(source: Source) -> FirstConfig:
     """Raises ConfigError for a bad file, unless pods hold devices under an earlier one."""
+    last = _last_in_force(source)
     try:
         content = source.read()
-        return FirstConfig(source.load(content), content)
+        config = _load_for_agent(source, content)
+        if last:
+            refuse_new_lint(last.config.lint, config.lint)
     except ConfigError as error:
-        last = find_last_config(source)
         if last is None:
             raise
-        return FirstConfig(source.load(last), last, str(error))
+        return last._replace(refusal=str(error))
+    return FirstConfig(config, content)
+
+
+def _last_in_force(source: Source) -> FirstConfig | None:
+    content = find_last_config(source)
+    if content is not None:
+        with contextlib.suppress(ConfigError):  # The flags or the host may have changed since.
+            return FirstConfig(_load_for_agent(source, content), content)
+    return None
+
+
+def _load_for_agent(source: Source, content: bytes) -> Config:
+    """An edit gets the same checks as a start, so that the next agent can start with what is in force."""
+    config = source.load(content)
+    options = config.options
+    check_host_root(options)
+    if any(provider.api == "dra" for provider in config.providers.values()):
+        DraPaths(options).check_length()
+    if options.kubeconfig and not os.path.isfile(options.kubeconfig):
+        raise ConfigError(f"--kubeconfig {options.kubeconfig}: no such file")
+    return config
 
 
 class Reloader:
@@ -64,7 +89,7 @@ class Reloader:
         self._in_force = Latest(first.content)
         self._wake = Wakeup()
         key = os.path.basename(source.path or "")
-        self._versions = ConfigMapVersions(config.options.config_map, key, self._wake.set)
+        self._config_map = ConfigMapWatch(config.options.config_map, key, self._wake.set)
         if first.refusal:  # This stops a rollout, as an agent that did not start would.
             context.unready[_UNREADY] = f"the last agent's is in force: {first.refusal}"
 
@@ -75,7 +100,7 @@ class Reloader:
 
     async def watch_config_map(self) -> None:
         if self._context.options.config_map:
-            await self._context.connection.with_each_client(self._versions.watch)
+            await self._context.connection.with_each_client(self._config_map.run)
 
     async def run(self) -> None:
         path = self.source.path
@@ -105,11 +130,11 @@ class Reloader:
         return content
 
     def _read(self) -> bytes | str:
+        watched = self._config_map.content
         try:
-            in_file: bytes | str = self.source.read()
+            return self.source.read() if watched is None else watched
         except ConfigError as error:
-            in_file = str(error)
-        return self._versions.newest(in_file)
+            return str(error)
 
     async def _reload(self, content: bytes | str) -> None:
         self._handled = content
@@ -136,7 +161,7 @@ class Reloader:
     async def _apply(self, content: bytes | str) -> None:
         if isinstance(content, str):
             raise ConfigError(content)
-        config = await in_daemon_thread(lambda: self.source.load(content))
+        config = await in_daemon_thread(lambda: _load_for_agent(self.source, content))
         refuse_new_lint(self._lint, config.lint)
         providers = {key: self._keeping_api(key, provider) for key, provider in config.providers.items()}
 

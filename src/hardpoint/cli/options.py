@@ -22,7 +22,10 @@ def _choice(*values: str) -> dict[str, Any]:
 # Defaults live in config.Options, below the config file, so an unset flag is None here.
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "config": ("Config file, YAML or JSON.", {"metavar": "FILE"}),
-    "config-map": ("The ConfigMap that --config is mounted from, to watch for edits.", {"metavar": "NAME"}),
+    "config-map": (
+        "The ConfigMap that --config is mounted from, to watch for edits. Its key is the file's name.",
+        {"metavar": "NAME"},
+    ),
     "host-root": ("Where to read the host's files. [default: /]", {"metavar": "DIR"}),
     "plugin-directory": (
         "Holds kubelet.sock. [default: /var/lib/kubelet/device-plugins]",

@@ -117,6 +117,20 @@ async def test_a_reboot_with_no_nitro_pool_and_no_sgx_files(host, start):
     assert "pool" in reported(agent.port, "shortfalls")[NITRO]["why"]
 
 
+@pytest.mark.parametrize("slots", ["", "maxEnclaves: auto,"])
+async def test_an_empty_nitro_pool_stays_missing_through_an_edit_and_a_smaller_pool(host, start, slots):
+    pool = "/sys/module/nitro_enclaves/parameters/ne_cpus"
+    simulate(host.root, "nitro")
+    agent = await start(f"rescanInterval: 0.1\nnitro: {{{slots}}}")
+    host.write(pool, "")
+    await eventually(lambda: missing(agent, NITRO) == 4)
+    await stop_once_stored(agent, nitro_enclaves=4)
+    agent = await start(f"rescanInterval: 0.1\nnitro: {{{slots} owner: container}}")
+    assert missing(agent, NITRO) == 4
+    host.write(pool, "1")
+    await eventually(lambda: missing(agent, NITRO) == 3)
+
+
 async def test_what_is_done_on_purpose_is_no_trouble(host, api, start):
     for name in ("ttyUSB0", "ttyUSB1", "fuse", "kvm"):
         host.plug(f"/dev/{name}")

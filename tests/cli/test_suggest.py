@@ -270,3 +270,11 @@ def test_from_a_laptop_the_values_are_those_of_the_nodes_pool():
     cluster.entries = {"agent-a:8080": [Suggestion("kvm", "/dev/kvm")]}
     printed = as_values(*asyncio.run(ask_node(cluster, "a", "")))
     assert yaml.safe_load(printed) == {"pools": {"edge": {"config": {"devices": ["kvm"]}}}}
+
+
+def test_virtual_functions_that_no_entry_serves_are_named(host):
+    simulate(host.root, "pci")
+    assert "need a `pci` entry" in suggested(host)
+    assert "need a `pci` entry" not in suggested(
+        host, "pci: [{name: all, selectors: [{pfNames: [ens2f0, ens3f0]}]}]"
+    )

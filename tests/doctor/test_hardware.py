@@ -5,8 +5,9 @@ import socket
 import pytest
 
 from hardpoint import Host
-from hardpoint.agent.report import Report
+from hardpoint.agent.report import Replicas, Report, Served
 from hardpoint.clients.kube import ApiError
+from hardpoint.core.allocations import Holder
 from hardpoint.linux.cpuid import RECORD, Registers, format_leaves
 from hardpoint.providers.nitro import CPUS, SLOTS
 from hardpoint.testing import simulate
@@ -292,3 +293,13 @@ def test_epc_that_was_meant_as_mebibytes():
     cluster.node("a", limits)
     cluster.pod("p", limits, "a")
     assert "write 10Mi" in cluster.explain(level="warning")
+
+
+def test_a_holder_on_a_node_with_no_cpu_pool_is_not_passed():
+    cluster = Cluster()
+    served = Served(replicas=[Replicas(["nitro_enclaves_0"])], unusable="the CPU pool is empty")
+    holds = [Holder(SLOTS, "nitro_enclaves_0", "device-plugin", "default", "p", "app")]
+    cluster.node("a", SOUND, report=Report({SLOTS: served}, holds=holds, holds_known=True))
+    cluster.pod("p", SOUND, "a", securityContext=OURS)
+    assert "cannot use what it holds on a: the CPU pool is empty" in cluster.explain()
+    assert SLOTS not in cluster.explain(level="ok")

@@ -126,6 +126,10 @@ def test_refused_and_waiting_pods_and_controllers_that_cannot_create_them(cluste
     cluster.objects["replicasets"][0]["metadata"]["ownerReferences"] = [{"name": "sho", "controller": True}]
     assert asyncio.run(check_controllers(cluster, "default", "sho")) == findings[-1:]
 
+    cluster.forbidden = ["/apis/apps/v1/namespaces/default/replicasets/short"]
+    (gap,) = asyncio.run(check_controllers(cluster, "default", "sho"))
+    assert (gap.level, gap.subject) == ("warning", "access")
+
 
 def test_a_misspelt_expectation_is_not_blamed_on_the_hardware(cluster):
     shortfalls = {"devic.es/zigbe": Shortfall(0, 1, UNCONFIGURED, expected=True)}

@@ -146,7 +146,8 @@ class Oracle:
             has_links = self.node.runtime == "containerd" and not pod.through(DRA)
             has_same_entries = holding.entries.items() <= self.config.items()
             is_as_granted = has_same_entries and not self._has_changed_under_a_holder
-            if not (has_links or is_as_granted):
+            is_known = all(own.surely(self._bus) for own in holding.own)
+            if not (is_known and (has_links or is_as_granted)):
                 return False
         pods = self.node.pods.values()
         return all(pod.files and not (pod.deleted or pod.is_init or self.is_stale(pod)) for pod in pods)

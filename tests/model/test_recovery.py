@@ -169,3 +169,24 @@ def test_a_holder_that_was_adopted_by_its_link_keeps_its_stick_through_a_reboot(
     machine.do("reboot", True)
     (pod,) = machine.node.pods.values()
     assert has_its_tty(machine, pod)
+
+
+@both_apis
+def test_a_pod_whose_stick_has_lost_only_a_name_is_left_alone(machine, api):
+    hold(machine, "replace", api, "by-id")
+    node = machine.node
+    node.host.remove(node.bus.plugs["a"].by_id)
+    node.agent.notice_host()
+    node.settle(30)
+    assert (len(node.pods), faults(machine)) == (1, [])
+
+
+def test_a_new_agent_knows_the_spare_id_that_a_pod_holds(machine):
+    hold(machine, "none", spelling="first")
+    machine.do("plug_or_unplug", "a")
+    machine.do("plug_or_unplug", "b")
+    machine.do("end_pod")
+    machine.do("start_pod")
+    (held,) = machine.node.agent.snapshot.allocations
+    machine.do("restart_agent")
+    assert list(machine.node.agent.snapshot.offers[held.resource].devices) == [held.id]

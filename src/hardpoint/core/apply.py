@@ -1,8 +1,8 @@
 """The one writer of the state: `apply` gives the state that follows an event.
 
 An event first changes the part of the state that it is about. Then whatever follows from that is settled:
-allocations that nothing vouches for end, lost devices expire, displaced ones get spare IDs, cordons find their
-devices, and baselines follow the scans.
+allocations that nothing vouches for end, lost devices expire, displaced ones get spare IDs, cordons find
+their devices, and baselines follow the scans.
 """
 
 from collections.abc import Callable, Mapping

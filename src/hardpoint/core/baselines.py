@@ -50,6 +50,9 @@ def _updated(
     history = catalog.histories.get(key)
     if history is None or history.scan is None:
         return old
+    if old and offer and offer.resource.unusable:
+        # None of its devices counts now, so none lowers the count if it is withdrawn later.
+        return Baseline(key, history.settings_digest, old.count, tuple(sorted(offer.devices)))
     excused = _excused(offer, cordoned)
     present = _present(offer, excused)
     count = 0

@@ -39,7 +39,7 @@ def _fault(state: State, offer: Offer | None, allocation: Allocation, holder: Ho
     if condition.kind is Kind.UNHEALTHY:
         failed = bool(allocation.missing_files) or _has_stopped_working(state, allocation, condition)
         yield Fault(holder, "unhealthy", condition.message, cordoned, failed)
-    elif condition.kind is Kind.LOST or allocation.missing_files:
+    elif allocation.missing_files or (condition.kind is Kind.LOST and not _is_followed(allocation)):
         yield Fault(holder, "lost", why_missing(state, allocation), cordoned, hardware_failed=True)
     elif holder.claim and outcome and id not in state.attachments:
         yield Fault(holder, "unattached", outcome.problem, cordoned)
@@ -49,6 +49,14 @@ def _fault(state: State, offer: Offer | None, allocation: Allocation, holder: Ho
             f"{files} is new since container {holder.container} started, and works there after a restart"
         )
         yield Fault(holder, "stale", message, cordoned)
+
+
+def _is_followed(allocation: Allocation) -> bool:
+    """Whether its promises find all its hardware, so that it works on when a scan loses only a name."""
+    is_function = any(piece.kind == "pci" for piece in allocation.hardware)
+    if is_function or allocation.grant.mounts:
+        return False
+    return any(promise.moves and not promise.is_left_to_provider for promise in allocation.promises)
 
 
 def is_cordoned(state: State, offer: Offer | None, allocation: Allocation) -> bool:

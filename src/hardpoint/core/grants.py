@@ -149,8 +149,8 @@ def start_obstacle(state: State, resource: str, ids: Sequence[str]) -> str:
         if any(promise.moves or not promise.direct for promise in allocation.missing_files):
             return name.within(why_missing(state, allocation))
         for other in state.holding if allocation.provisional else ():
-            is_earlier = other.granted_at < allocation.granted_at
-            if is_earlier and not allocation.is_of_same_pod(other) and clash(allocation, other):
+            was_being_admitted = 0 < allocation.granted_at - other.granted_at < ADMISSION_SECONDS
+            if was_being_admitted and not allocation.is_of_same_pod(other) and clash(allocation, other):
                 holder = f"{who_has(other)}, as {other.resource}"
                 return f"device {name.place} is withheld: its hardware is held by {holder}"
     return ""

@@ -165,7 +165,8 @@ def _pod_names(state: State, mentions: Iterable[_Mention]) -> dict[str, PodName]
     )
     names = {holder.pod_uid: (holder.namespace, holder.pod) for holder in holders if holder.pod}
     for mention in mentions:
-        names |= {mention.pod_uid: (holder.namespace, holder.pod) for holder in mention.listed}
+        for holder in mention.listed:
+            names[mention.pod_uid] = holder.namespace, holder.pod
     return names
 
 

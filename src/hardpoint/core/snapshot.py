@@ -184,7 +184,7 @@ class Baseline(Struct, frozen=True, omit_defaults=True):
     provider: str  # as in Config.providers
     settings: str  # a digest of that provider's
     count: int
-    excused: tuple[str, ...] = ()  # These IDs are cordoned or withdrawn, and are not in the count.
+    excused: tuple[str, ...] = ()  # These IDs are out of service, and to lose them lowers the count no more.
 
 
 class Shortfall(Struct, frozen=True):

@@ -177,9 +177,8 @@ class KubeletSource:
             except RpcError as error:
                 self._core.send(KubeletAsked(asked_at, kubelet, None, await self._read_checkpoint()))
                 path = socket_path(options.kubelet_root)
-                raise RpcError(
-                    f"asking {path} which pods hold devices: {error}; check --kubelet-root"
-                ) from error
+                advice = "" if os.path.exists(path) else "; check --kubelet-root"
+                raise RpcError(f"asking {path} which pods hold devices: {error}{advice}") from error
             self._lists_claims = bool(listed.claims)
             self._send_if_news(KubeletAsked(asked_at, kubelet, listed, checkpoint))
 
@@ -273,5 +272,5 @@ class KubeletSource:
         if kubelet == self._synced_kubelet or not (checkpoint and checkpoint.grants):
             return
         socket = socket_identity(socket_path(self._options.kubelet_root))
-        if socket and time.time() - socket[1] / 1e9 < _SYNC_SECONDS:
+        if socket and 0 <= time.time() - socket[1] / 1e9 < _SYNC_SECONDS:
             raise RpcError("it has just started, and knows no pods yet")

@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from hardpoint._util.errors import ConfigError
 from hardpoint.api.hardware import hardware_at
-from hardpoint.api.model import Held
+from hardpoint.api.model import Hardware, Held
 from hardpoint.config import DEVICES, Options, Source
 from hardpoint.config.binding import Entry
 from hardpoint.config.text import parse
+from hardpoint.core.names import abridged
 from hardpoint.core.snapshot import Offer
 from hardpoint.linux.host import Host
+from hardpoint.linux.pci import pci_functions
 from hardpoint.linux.usb import usb_devices
 from hardpoint.providers.files import DeviceFiles
 from hardpoint.providers.files.presets import PRESETS
@@ -33,6 +35,7 @@ def find(offers: Mapping[str, Offer], options: Options, source: Source) -> Sugge
     search.add_accelerators()
     search.add_uarts()
     search.add_sticks()
+    search.add_virtual_functions()
     taken = {name.removeprefix(f"{options.domain}/") for name in offers}
     entries = list(_named_apart(search.entries, taken))
     return Suggestions(options.domain, entries, search.left_out, options.api, _configured(source))
@@ -132,6 +135,17 @@ class _Search:
                 self.left_out.append(f"{stick.title} {objection}")
             else:
                 self.entries += unserved
+
+    def add_virtual_functions(self) -> None:
+        """Only the operator knows which of them pods may have, and with what network."""
+        functions = (function for function in pci_functions(self._host) if function.physfn)
+        unserved = [
+            found.address for found in functions if str(Hardware("pci", found.address)) not in self._served
+        ]
+        if unserved:
+            self.left_out.append(
+                f"the virtual functions {abridged(unserved)} need a `pci` entry: see docs/ports.md"
+            )
 
 
 def _consoles(host: Host) -> set[str]:

@@ -102,10 +102,13 @@ async def list_if_allowed(
         return None
 
 
-async def warning_events(client: Client, namespace: str, selector: str) -> list[Object]:
+async def warning_events(
+    client: Client, namespace: str, selector: str, gaps: list[str] | None = None
+) -> list[Object]:
     """The warnings that match a field selector, the newest first. An empty namespace means all."""
     path = url("/api/v1/namespaces/{}/events", namespace) if namespace else "/api/v1/events"
-    events = await list_if_allowed(client, path, [], fieldSelector=f"type=Warning,{selector}")
+    warnings = f"type=Warning,{selector}"
+    events = await list_if_allowed(client, path, [] if gaps is None else gaps, fieldSelector=warnings)
     return sorted(events or (), key=last_seen, reverse=True)
 
 

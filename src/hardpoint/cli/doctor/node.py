@@ -90,7 +90,7 @@ def _check_resource(usage: Usage, report: Report) -> Iterator[Finding]:
     name = usage.name
     problems = usage.problems
     shortfall = report.shortfalls.get(name)
-    if shortfall and shortfall.count > usage.unhealthy:  # Otherwise the problems account for it.
+    if shortfall and not _is_accounted_for(shortfall, usage, report):
         lost = [id for problem in problems if problem.condition is Kind.LOST for id in problem.devices]
         problems = [problem for problem in problems if problem.condition is not Kind.LOST]
         finding = explain_shortfall(name, shortfall)
@@ -113,6 +113,12 @@ def _check_resource(usage: Usage, report: Report) -> Iterator[Finding]:
     if not any(why in finding.cause for finding in report.findings):
         remedy = unmounted_remedy(why) or f"If this node should have some: {lower_first(_DEVICE_REMEDY)}"
         yield warning(name, f"no devices: {why}", remedy)
+
+
+def _is_accounted_for(shortfall: Shortfall, usage: Usage, report: Report) -> bool:
+    """By the devices' own problems, or by a provider's check, which has a better remedy."""
+    is_checked = any(shortfall.why in fault.cause for fault in faults(report.findings))
+    return shortfall.count <= usage.unhealthy or is_checked
 
 
 def _held_by(usage: Usage, ids: list[str]) -> str:

@@ -298,6 +298,9 @@ def _check_holdings(usage: Usage, pod_name: str, node: str, report: Report | Non
                 if served and served.recovery != "none":
                     remedy = f"Restore the device. `recovery: {served.recovery}` then sees to the pod."
                 found.append(failure(usage.name, cause, remedy))
+        if served and served.unusable:
+            cause = f"{who} cannot use what it holds on {node}: {served.unusable}"
+            found.append(failure(usage.name, cause, "Run doctor without --pod for the node's remedy."))
         if holder.stale:
             cause = f"{who} is stale on {node}: {why_stale(usage, holder)}"
             found.append(failure(usage.name, cause, stale_remedy(holder, served)))

@@ -75,7 +75,8 @@ async def _explain_controller(
     pods = await pods_of(client, controller)
     if not pods:
         remedy = f"See `kubectl -n {namespace} describe {kind.kind.lower()} {name}`."
-        return findings or [failure(subject, "has no pod", remedy)]
+        has_cause = any(finding.level == "failure" for finding in findings)
+        return findings if has_cause else [*findings, failure(subject, "has no pod", remedy)]
     pod = max(pods, key=_interest)
     findings.append(ok(subject, f"has {abridged(list(map(name_of, pods)))}; this is about {name_of(pod)}"))
     return findings + await _explain(scope, client, namespace, name_of(pod))

@@ -119,17 +119,21 @@ def _delete_command(pod: Object) -> str:
 async def check_controllers(client: Client, namespace: str, name: str = "") -> list[Finding]:
     """Only an Event tells of a pod that was never created. `name` is a controller's, or its owner's."""
     newest: dict[tuple[str, str, str], str] = {}
-    for event in await warning_events(client, namespace, "reason=FailedCreate"):
+    gaps: list[str] = []
+    for event in await warning_events(client, namespace, "reason=FailedCreate", gaps):
         owner = event["involvedObject"]
         if owner["name"].startswith(name):
             newest.setdefault((owner["kind"], owner["namespace"], owner["name"]), event.get("message", ""))
     findings = []
     for (kind, its_namespace, its_name), message in list(newest.items())[:_CONTROLLERS_CHECKED]:
-        controller = await _find_controller(client, kind, its_namespace, its_name)
+        controller = await _find_controller(client, kind, its_namespace, its_name, gaps)
         if not controller or name not in ("", its_name, controller_of(controller).get("name")):
             continue
         if asks_for_devices(controller["spec"]["template"]) and _is_short(kind, controller):
             findings.append(cannot_create(kind, f"{its_namespace}/{its_name}", message))
+    if gaps:
+        cause = f"controllers that cannot create pods are not all checked: {gaps[0]}"
+        findings.append(warning("access", cause, "Bind the ClusterRole hardpoint-view."))
     return findings
 
 
@@ -138,13 +142,16 @@ def cannot_create(kind: str, name: str, message: str) -> Finding:
     return failure(f"{kind} {name}", f"could not create a pod: {message}", remedy)
 
 
-async def _find_controller(client: Client, kind: str, namespace: str, name: str) -> Object | None:
+async def _find_controller(
+    client: Client, kind: str, namespace: str, name: str, gaps: list[str]
+) -> Object | None:
     known_kind = controller_kind(kind)
     try:
         return await client.find(known_kind.path(namespace, name)) if known_kind else None
     except ApiError as error:
         if error.status != 403:
             raise
+        gaps.append(f"your role cannot get a {kind}")
         return None
 
 

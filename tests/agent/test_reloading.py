@@ -6,6 +6,7 @@ import pytest
 
 from hardpoint._util.errors import ConfigError
 from hardpoint.agent.config_map import ConfigMapWatch
+from hardpoint.cli.own_agent import source_in_force
 from hardpoint.config.lint import refuse_new_lint
 from hardpoint.testing import simulate
 from tests.fake_api import FakeApi
@@ -209,7 +210,7 @@ async def test_a_slip_keeps_no_agent_from_starting_while_a_pod_holds_a_device(
     assert (refused.returncode != 0, "count" in refused.stderr) == (True, True)
 
 
-async def test_a_config_maps_edit_does_not_wait_for_its_volume(kubelet, start_agent, tmp_path):
+async def test_a_config_maps_edit_does_not_wait_for_its_volume(kubelet, start_agent, tmp_path, monkeypatch):
     def edit(text):
         item = {"metadata": {"name": "own"}, "data": {"config.yaml": text}}
         api.put("/api/v1/namespaces/default/configmaps", item)
@@ -220,6 +221,15 @@ async def test_a_config_maps_edit_does_not_wait_for_its_volume(kubelet, start_ag
         for count in (2, 3):
             edit(fuse(count))
             await kubelet.until_allocatable(FUSE, count)
+        in_its_pod = {
+            "HARDPOINT_CONFIG": str(tmp_path / "config.yaml"),
+            "HARDPOINT_CONFIG_MAP": "own",
+            "HARDPOINT_LISTEN": f"127.0.0.1:{agent.port}",
+        }
+        assert source_in_force({"config": in_its_pod["HARDPOINT_CONFIG"]}).read() == fuse(1).encode()
+        for name, value in in_its_pod.items():
+            monkeypatch.setenv(name, value)
+        assert source_in_force({"config": in_its_pod["HARDPOINT_CONFIG"]}).read() == fuse(3).encode()
         edit(fuse("many"))
         await eventually(lambda: metric(agent.port, "hardpoint_config_valid") == 0)
         assert kubelet.allocatable(FUSE) == 3

@@ -90,7 +90,7 @@ def test_a_pod_gets_probes_and_metrics_and_no_other_page(lab, release):
 
     key = lab.wait(lambda: lab.node()["metadata"]["annotations"].get("hardpoint/page-key"))
     assert [status(path) for path in ("/healthz", "/readyz", "/metrics")] == ["200"] * 3
-    assert [status(path) for path in ("/report", "/devices", "/suggestions")] == ["403"] * 3
+    assert [status(path) for path in ("/report", "/config", "/devices", "/suggestions")] == ["403"] * 4
     assert (status("/report", agent["metadata"]["uid"]), status("/report", key)) == ("403", "200")
 
 

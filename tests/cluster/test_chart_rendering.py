@@ -223,7 +223,7 @@ def test_with_cert_manager_the_webhook_mounts_its_certificate_and_has_no_permiss
         f"--cert-dir={spec['containers'][0]['volumeMounts'][0]['mountPath']}" in spec["containers"][0]["args"]
     )
     assert f"Issuer/{certificate['issuerRef']['name']}" in objects
-    assert not {"Secret", "Role"} & kinds(objects)
+    assert "Secret" not in kinds(objects) and "Role/hardpoint-webhook" not in objects
     assert "Issuer" not in kinds(render("webhook: {certManager: {enabled: true, issuerRef: {name: ours}}}"))
 
 

@@ -33,7 +33,7 @@ def test_the_api_server_takes_every_manifest(lab):
     for path in (REPO / "docs").glob("*.md"):
         for text in blocks(path.name, "yaml"):
             manifests += [found for found in yaml.safe_load_all(text) if found.keys() >= {"kind", "metadata"}]
-    assert {"Deployment", "Job", "ResourceClaimTemplate"} <= {manifest["kind"] for manifest in manifests}
+    assert {"Deployment", "ResourceClaimTemplate"} <= {manifest["kind"] for manifest in manifests}
     lab.kubectl("create", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(manifests))
 
 

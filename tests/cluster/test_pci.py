@@ -148,14 +148,15 @@ def give_real_files(lab, host, paths, first_minor):
 def test_a_path_keeps_its_meaning_when_one_of_a_functions_files_goes(lab, host):
     files = sorted(f"/dev/infiniband/{file.name}" for file in host.path("/dev/infiniband").iterdir())
     give_real_files(lab, host, files, 0)
-    apis = {"device-plugin": "limited", "dra": "claimed"}
+    # The scheduler may still see the last agent's slices, so these resources have names of their own.
+    apis = {"device-plugin": "limited", "dra": "claimed-rdma"}
     entries = [
         {"name": name, "api": api, "selectors": [{"isRdma": True, "pfNames": [f"ens3f0#{number}"]}]}
         for number, (api, name) in enumerate(apis.items())
     ]
     (config := lab.directory / "config.yaml").write_text(json.dumps({"pci": entries}))
     agent = lab.start_agent("--host-root", host.root, "--config", config)
-    lab.apply(*class_and_template("claimed"))
+    lab.apply(*class_and_template("claimed-rdma"))
     lab.run_pods(*(asking(api, name, name, command=UNTIL_TOLD) for api, name in apis.items()))
     listing = "stat -c '%n %T' /dev/infiniband/*"
     before = {name: lab.shell(name, listing) for name in apis.values()}
@@ -178,7 +179,7 @@ def test_a_path_keeps_its_meaning_when_one_of_a_functions_files_goes(lab, host):
         lab.wait(lambda name=name: "running" in status(name)["state"])
         assert lab.shell(name, listing) == before[name]
     lab.delete_pods()
-    lab.kubectl("delete", "resourceclaimtemplate/claimed", "deviceclass/claimed")
+    lab.kubectl("delete", "resourceclaimtemplate/claimed-rdma", "deviceclass/claimed-rdma")
     agent.stop()
 
 

@@ -93,7 +93,7 @@ def run_deployment(lab, host, deployment):
         key: value for key, value in app["resources"]["limits"].items() if "/" in key
     }
     mounts = [{"name": "programs", "mountPath": path, "subPath": path[1:]} for path in PROGRAMS]
-    app.update(image=IMAGE, volumeMounts=mounts)
+    app.update(name="app", image=IMAGE, volumeMounts=mounts)
     spec["volumes"] = [{"name": "programs", "hostPath": {"path": str(host.path("/programs"))}}]
     spec["terminationGracePeriodSeconds"] = 1
     lab.apply(deployment)

@@ -125,7 +125,7 @@ async def test_on_the_node_a_refused_config_is_heard_from_the_agent(host, start_
     await eventually(lambda: reported(agent.port, "configRefusal"))
     assert "holds no setting" in (await doctor(*flags))["config"]
     await agent.stop()
-    assert "no agent gives a report" in (await doctor(*flags, level="warning"))["agent"]
+    assert "no agent gives /report" in (await doctor(*flags, level="warning"))["agent"]
 
 
 async def test_a_resource_of_the_agents_own_config_is_not_passed_over(host, kubelet, start_agent, run):

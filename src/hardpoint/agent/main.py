@@ -126,6 +126,7 @@ async def _end(tasks: Collection[asyncio.Task[None]]) -> None:
 def _pages(context: Context, reloader: Reloader) -> dict[str, http.Page]:
     return {
         "/metrics": partial(_metrics, context, reloader),
+        "/config": lambda: (200, reloader.in_force.read()),
         "/report": Reporter(partial(_report, context, reloader)),
         "/devices": Reporter(partial(_devices, context)),
         "/suggestions": Reporter(partial(_suggestions, context, reloader)),
@@ -152,7 +153,7 @@ def _devices(context: Context) -> DeviceList:
 def _suggestions(context: Context, reloader: Reloader) -> Struct:
     from hardpoint.suggest.finding import find
 
-    return find(context.core.snapshot.value.offers, context.options, reloader.source)
+    return find(context.core.snapshot.value.offers, context.options, reloader.in_force)
 
 
 def _readiness_problems(context: Context) -> list[str]:

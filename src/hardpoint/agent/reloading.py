@@ -93,6 +93,10 @@ class Reloader:
         if first.refusal:  # This stops a rollout, as an agent that did not start would.
             context.unready[_UNREADY] = f"the last agent's is in force: {first.refusal}"
 
+    @property
+    def in_force(self) -> Source:
+        return replace(self.source, content=self._in_force.value)
+
     async def keep_on_disk(self) -> None:
         context, path = self._context, self.source.path
         if path is not None:

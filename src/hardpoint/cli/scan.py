@@ -13,12 +13,12 @@ from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint.agent.context import look_now
 from hardpoint.api.model import Device
 from hardpoint.cli import options
+from hardpoint.cli.own_agent import source_in_force
 from hardpoint.cli.terminal import print_document, print_line, print_table, print_warnings, text
-from hardpoint.config import Config, Source
+from hardpoint.config import Config
 from hardpoint.core.snapshot import Offer, Snapshot
 from hardpoint.linux.host import Host
 from hardpoint.linux.quantity import format_binary
-from hardpoint.providers import installed
 
 _TEMPLATE = "k8s.io/cluster-autoscaler/node-template"
 
@@ -40,7 +40,7 @@ _TEMPLATE = "k8s.io/cluster-autoscaler/node-template"
 )
 def command(output: str, instance_type: str | None, **flags: Any) -> None:
     """Print what the agent would advertise, and why not."""
-    config = Source.from_flags(installed, flags).load()
+    config = source_in_force(flags).load()
     logs.configure("warning", config.options.log_format)
     snapshot = look_now(config)
     warnings = [*config.warnings, *map(str, snapshot.warnings)]

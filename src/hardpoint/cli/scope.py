@@ -16,11 +16,11 @@ from hardpoint.agent.report import Replicas, Report, Served, survey
 from hardpoint.api.conditions import Kind
 from hardpoint.cli import options
 from hardpoint.cli.cluster.fleet import Fleet, Progress, fetch_reports, no_progress, read_fleet
+from hardpoint.cli.own_agent import source_in_force
 from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import Client
-from hardpoint.config import Config, Options, Source
+from hardpoint.config import Config, Options
 from hardpoint.core.names import unnamed
-from hardpoint.providers import installed
 
 
 class Scope:
@@ -31,7 +31,7 @@ class Scope:
         wants_cluster = agent_flags.pop("cluster") or self._context
         self.nodes: list[str] = agent_flags.pop("nodes")
         self.all_namespaces: bool = agent_flags.pop("all_namespaces")
-        self.source = Source.from_flags(installed, agent_flags)
+        self.source = source_in_force(agent_flags)
         self.config = self.source.load()
         self.options = self.config.options
         logs.configure("warning", self.options.log_format)

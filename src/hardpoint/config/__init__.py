@@ -40,6 +40,7 @@ class Source(Struct, frozen=True):
     # These are shaped like the file, and beat it key by key. A list replaces the file's. None is unset.
     overrides: Mapping[str, Any] = EMPTY
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    content: bytes | None = None  # This stands in for the file's.
 
     @classmethod
     def from_flags(cls, registry: Registry, flags: Mapping[str, Any]) -> "Source":
@@ -53,6 +54,8 @@ class Source(Struct, frozen=True):
     def read(self) -> bytes:
         if self.path is None:
             return b""
+        if self.content is not None:
+            return self.content
         try:
             with open(self.path, "rb") as file:
                 content = file.read(MAX_BYTES + 1)

@@ -6,17 +6,17 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
-import httpx2
 import msgspec
 from msgspec.structs import replace
 
+from hardpoint._util.aio import in_daemon_thread
 from hardpoint._util.errors import HardpointError
-from hardpoint._util.gosyntax import split_address
 from hardpoint.agent.report import Report
 from hardpoint.api.model import DRA_DRIVER, Finding
 from hardpoint.cli.doctor.findings import failure, ok, warning
 from hardpoint.cli.doctor.node import OBSERVING, left_to_plugin
 from hardpoint.cli.doctor.runtime import SELINUX_REMEDY, kubelet_is_unreachable
+from hardpoint.cli.own_agent import read_page
 from hardpoint.clients.grpc import RpcError
 from hardpoint.clients.podresources import list_allocatable
 from hardpoint.config import Options
@@ -36,18 +36,11 @@ _START_AGENT = (
 
 async def ask_agent(listen: str) -> Report:
     """The running agent knows what no look at the host shows. Raises HardpointError."""
-    host, port = split_address(listen)
-    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    page = await in_daemon_thread(lambda: read_page(listen, "/report", _REPORT_SECONDS))
     try:
-        # The agent wants no key from root over loopback, whichever of the node's addresses it listens on.
-        transport = httpx2.AsyncHTTPTransport(local_address="::1" if ":" in host else "127.0.0.1")
-        async with httpx2.AsyncClient(
-            transport=transport, trust_env=False, timeout=_REPORT_SECONDS
-        ) as client:
-            answer = await client.get(httpx2.URL(scheme="http", host=host, port=port, path="/report"))
-        return msgspec.json.decode(answer.raise_for_status().content, type=Report)
-    except (httpx2.HTTPError, httpx2.InvalidURL, msgspec.DecodeError) as error:
-        raise HardpointError(f"no agent gives a report at {listen} ({type(error).__name__})") from error
+        return msgspec.json.decode(page, type=Report)
+    except msgspec.DecodeError as error:
+        raise HardpointError(f"what answers at {listen} gives no agent's report") from error
 
 
 async def check_registration(report: Report, options: Options) -> list[Finding]:

@@ -10,7 +10,7 @@ import yaml
 from tests.cluster.charts import Release, render
 from tests.cluster.lab import IMAGE, NODE, pod
 from tests.cluster.sticks import Sticks
-from tests.support import REPO
+from tests.support import REPO, load
 
 
 def blocks(page, language):
@@ -49,8 +49,8 @@ def test_the_tutorial(lab, release):
     assert "default/mounter" in status
 
 
-def device_classes(objects):
-    return {name for name in objects if name.startswith("DeviceClass/")}
+def entries_of(values):
+    return set(load(render(values)["ConfigMap/hardpoint-agent"]["data"]["config.yaml"]).providers)
 
 
 def test_the_recipes(lab, release):
@@ -101,4 +101,4 @@ def test_the_recipes(lab, release):
     # Helm and `check` take it as it is printed, and no resource is lost by that.
     (lab.directory / "suggested.yaml").write_text(said)
     lab.hardpoint("check", "--strict", lab.directory / "suggested.yaml")
-    assert device_classes(render(said)) > device_classes(render(release.values))
+    assert entries_of(said) > entries_of(release.values)

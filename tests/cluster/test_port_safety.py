@@ -171,9 +171,8 @@ async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(ri
 async def test_routes_in_the_kernels_name_and_deprecated_addresses_come_back(rig):
     def shown():
         routes = [route | {"flags": []} for route in rig.node.ip("route show dev ens1f0")]
-        return routes, [
-            found.get("deprecated") for found in rig.node.ip("-4 address show ens1f0")[0]["addr_info"]
-        ]
+        addresses = rig.node.ip("address show ens1f0")[0]["addr_info"]
+        return routes, [found.get("deprecated") for found in addresses if found["family"] == "inet"]
 
     await rig.configure(
         "link set ens1f0 up",

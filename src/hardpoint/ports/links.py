@@ -21,6 +21,7 @@ Socket = Any  # pyroute2 has no type annotations
 
 _IFF_UP = 1
 _NO_DAD, _NO_PREFIX_ROUTE, _AUTO_JOIN = 0x02, 0x200, 0x400
+_DEPRECATED = 0x20
 _ON_LINK = 0x04
 _AUTOMATIC_ADDRESSES = (2, 3)  # The kernel makes those of IFAPROT_KERNEL_RA and _LL again.
 _BY_KERNEL, _BY_ROUTER = 2, 9  # RTPROT_KERNEL and _RA
@@ -258,11 +259,14 @@ def _link(message: Any) -> Link:
 def _address(message: Any) -> LinkAddress:
     local = message.get("local") or message.get("address")
     valid, preferred = (message.get("cacheinfo")[key] for key in ("ifa_valid", "ifa_preferred"))
+    flags = message.get_attr("IFA_FLAGS") or 0
+    if flags & _DEPRECATED:  # A permanent IPv4 address says so only by this flag.
+        preferred = 0
     return LinkAddress(
         local=local,
         prefix=message["prefixlen"],
         scope=message["scope"],
-        flags=(message.get_attr("IFA_FLAGS") or 0) & (_NO_DAD | _NO_PREFIX_ROUTE | _AUTO_JOIN),
+        flags=flags & (_NO_DAD | _NO_PREFIX_ROUTE | _AUTO_JOIN),
         peer=message.get("address") if message.get("address") != local else None,
         broadcast=message.get("broadcast"),
         label=message.get("label"),

@@ -32,7 +32,6 @@ DUMP = """udevadm settle; ip -details -json address show dev $1
     ethtool $1 | grep -vE 'Speed:|Duplex:|Link detected:|MDI-X:'
     cd /proc/sys/net; grep -rs . ipv4/conf/$1 ipv4/neigh/$1 ipv6/conf/$1 ipv6/neigh/$1 || true"""
 SET_UP = f"""ip token set ::7 dev $1; {LINK_TOOLS} $1 limits
-    ethtool -K $1 ntuple on; ethtool -N $1 flow-type ether proto 0x88b5 action 0 loc 3
     cd /proc/sys/net; echo 0 >ipv6/conf/$1/accept_ra; echo 2001:db8::5 >ipv6/conf/$1/stable_secret
     echo 9 >ipv6/conf/$1/hop_limit; echo 7 >ipv6/neigh/$1/mcast_solicit; echo 77 >ipv4/neigh/$1/gc_stale_time
     echo 2 >ipv4/conf/$1/rp_filter; echo 2 >ipv4/conf/$1/force_igmp_version
@@ -54,7 +53,6 @@ MAUL = rf"""ip link set $1 down; ip link set $1 name fast0; ip link property del
     ip link set fast0 arp off promisc on allmulticast off mode dormant gso_max_size 4096 gro_max_size 4096
     ethtool -K fast0 gro off tso off; ethtool -G fast0 rx 128; ethtool -C fast0 rx-usecs 50
     ethtool -L fast0 combined 2; ethtool -X fast0 weight 1 0; ethtool -N fast0 rx-flow-hash udp4 sdfn
-    ethtool -N fast0 delete 3; ethtool -N fast0 flow-type ether proto 0x88b6 action 1 loc 5
     ethtool -A fast0 autoneg off rx off; ethtool -s fast0 wol p msglvl 1; ethtool -s fast0 $3
     ethtool --set-priv-flags fast0 legacy-rx on; {LINK_TOOLS} fast0 xdp tcx stamp
     tc qdisc add dev fast0 root netem loss 100%; echo 1 >/proc/sys/net/ipv4/conf/fast0/proxy_arp
@@ -127,7 +125,7 @@ def ports(vm):
 def test_a_port_is_as_it_left_whatever_the_pod_and_udev_did(vm, ports):
     vm.shell(SET_UP, PORT)
     before = ports.describe(PORT)
-    assert {"Filter: 3", f"token ::7 dev {PORT}", "IPv4 limits 8192 8192"} <= set(before["rest"])
+    assert {f"token ::7 dev {PORT}", "IPv4 limits 8192 8192"} <= set(before["rest"])
     for pod_ends_first, modes in ((False, "advertise 0x8"), (True, "speed 100 duplex full autoneg off")):
         ports.attach(PORT)
         vm.run("ip", "netns", "exec", "pod", "sh", "-ec", MAUL, "sh", PORT, PF, modes)

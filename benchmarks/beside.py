@@ -121,6 +121,10 @@ def _idle(node, programs, seconds):
     return [(cpu_seconds(pid) - used) / seconds * 100 for pid, used in before.items()]
 
 
+def _holder(program):
+    return pod(f"holder-of-{DOMAINS[program]}", {f"{DOMAINS[program]}/fuse": 1})
+
+
 def _upgrades(node, rounds):
     """Each gives the seconds from the start of Helm until the Node has the new entry's devices."""
     for count in range(1, rounds + 1):
@@ -136,7 +140,9 @@ def _with_more_hardware(node, programs, seconds):
         host.plug("/dev/fuse")
         for directory in ("/sys", "/proc", "/opt", "/sbin", "/usr"):
             host.directory(directory)
+        node.lab.delete_pods(f"holder-of-{DOMAINS[OURS]}")  # The new host has another file under its name.
         _deploy(node.release, config, host={"root": str(host.root)})
+        node.lab.run_pods(_holder(OURS))
         yield f"Idle CPU, with {title} too (% of a core)", *_idle(node, programs, seconds)
 
 
@@ -145,7 +151,7 @@ def _measure(node, programs, rounds, seconds):
     for program in programs:
         lab.wait_allocatable(f"{DOMAINS[program]}/fuse", 1)
     yield from _plugs(node, programs, rounds)
-    lab.run_pods(*(pod(f"holder-{n}", {f"{DOMAINS[program]}/fuse": 1}) for n, program in enumerate(programs)))
+    lab.run_pods(*map(_holder, programs))
     yield "Idle CPU, with a holder (% of a core)", *_idle(node, programs, seconds)
     yield "Resident memory (MiB)", *(resident_mib(node.pid_of(program)) for program in programs)
     yield (

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hardpoint._util.errors import HardpointError
 from hardpoint._util.gosyntax import split_address
-from hardpoint.config import Source
+from hardpoint.config import Options, Source
 from hardpoint.providers import installed
 
 _CONFIG_SECONDS = 2
@@ -34,7 +34,7 @@ def source_in_force(flags: Mapping[str, Any]) -> Source:
     """In the pod of an agent that watches its ConfigMap, the mounted file may be a minute behind."""
     source = Source.from_flags(installed, flags)
     if source.environ.get("HARDPOINT_CONFIG_MAP") and source.path == source.environ.get("HARDPOINT_CONFIG"):
-        listen = replace(source, path=None).load().options.listen
+        listen = source.environ.get("HARDPOINT_LISTEN") or Options().listen
         with contextlib.suppress(HardpointError):
             return replace(source, content=read_page(listen, "/config", _CONFIG_SECONDS))
     return source

@@ -10,9 +10,7 @@ from hardpoint.linux.host import Host, looked_up, root_of, watch_set_of
 # Entries come and go with a uevent here. Those of an interface reach only its own network namespace.
 _DEVICE_MODEL = re.compile(r"/sys/(?!.*/net(/|$))((bus|class|dev|devices)(/.*)?|module(/[^/]*)?)", re.DOTALL)
 # These files stay as they are for as long as their device does.
-_FIXED = frozenset(
-    {"vendor", "device", "class", "dev", "idVendor", "idProduct", "busnum", "devnum", "sgx_total_bytes"}
-)
+_FIXED = frozenset({"vendor", "device", "class", "dev", "idVendor", "idProduct", "busnum", "devnum"})
 _NODES_MOUNTS = "/proc/1/mountinfo"
 
 

@@ -84,7 +84,7 @@ class Oracle:
         self.cordons = {}  # by annotation: a label, and a port if that did not tell the stick apart
         self.counts = Counter()
         self._holdings, self._plugs_at_start = {}, {}  # by pod
-        self._own_behind = {}  # by pod, and then by the numbers that its container started with: an Own
+        self._own_behind = {}  # by pod: the numbers that its container started with, each with its Own
         self._twins_seen = set()  # labels
         self._has_changed_under_a_holder = False  # After that, an ID may not be what a first scan would give.
 
@@ -103,7 +103,7 @@ class Oracle:
 
     def _files_now(self, pod):
         """For each file of its running container that opens anything: what it was for, and what it opens."""
-        files = self._own_behind[pod].items() if pod.files else ()
+        files = self._own_behind[pod] if pod.files else ()
         return [(own, self._bus.behind(numbers)) for numbers, own in files if self._bus.behind(numbers)]
 
     def _possibly_own(self, pod):
@@ -179,11 +179,11 @@ class Oracle:
         if pod not in self._holdings:
             self.granted(pod, pod.files)
         assert self._reached(pod) <= self._possibly_own(pod), f"{pod.name} starts with other hardware"
-        self._own_behind[pod] = {}
+        self._own_behind[pod] = []
         for own in self._holdings[pod].own:
             plugs = [plug for plug in own.possibly(self._bus) if plug and own.is_in(pod.files, plug)]
             assert plugs, f"{pod.name} starts without its stick"
-            self._own_behind[pod][own.numbers_of(plugs[0])] = own
+            self._own_behind[pod].append((own.numbers_of(plugs[0]), own))
 
     def granted(self, pod, files):
         self.counts["grants"] += 1

@@ -24,3 +24,15 @@ def test_a_cordon_follows_its_stick(machine, spelling, api):
     machine.do("uncordon")
     machine.do("start_pod")
     assert len(machine.node.pods) == 3
+
+
+def test_a_cordon_on_a_stick_that_took_a_holders_id_is_not_the_holders(machine):
+    machine.do("edit_entry", "one", Entry("glob", 1, "dra"))
+    machine.do("plug_or_unplug", "a")
+    machine.do("start_pod")
+    for stick in ("a", "b"):
+        machine.do("plug_or_unplug", stick)
+    machine.do("cordon", 0)
+    machine.do("plug_or_unplug", "b")
+    (fault,) = machine.node.agent.snapshot.faults
+    assert (fault.kind, fault.cordoned) == ("lost", False)

@@ -122,12 +122,19 @@ class Cordons(Struct, frozen=True):
 
     def reason_for(self, allocation: Allocation) -> str:
         """For a holder whose hardware no scan lists under its ID; empty if that is not cordoned."""
-        files = (promise.last for promise in allocation.promises if promise.last)
-        promised = [file.hardware for file in files if file.hardware]
         for cordon in self.by_key.values():
-            if any(named.covers(hardware) for named in cordon.hardware for hardware in promised):
+            if any(self._names_holding(named, allocation) for named in cordon.hardware):
                 return cordon.message
         return ""
+
+    def _names_holding(self, named: HardwareId, allocation: Allocation) -> bool:
+        files = (promise.last for promise in allocation.promises if promise.last)
+        promised = [file.hardware for file in files if file.hardware]
+        if any(map(named.covers, promised)):
+            return True
+        # A stick that has had the holder's ID since the grant is not the holder's for that.
+        is_another_stick = named.usb and any(hardware.usb for hardware in promised)
+        return not is_another_stick and allocation.device in self.covered.get(named, ())
 
     def with_annotations(self, annotations: Mapping[str, str]) -> "Cordons":
         """An annotation that has been spoilt keeps its last meaning."""

@@ -106,7 +106,7 @@ def _with_statuses(
     for id, allocation in held.items():
         if not offer.present(id):
             conditions[id] = _of_absent_id(offer, allocation)
-            cordons.setdefault(id, state.cordons.reason_for(allocation))
+            cordons[id] = state.cordons.reason_for(allocation)
     unlisted = {id for id in held if id not in offer.devices}
     cordoned = {id for id, reason in cordons.items() if reason and (id in offer.devices or id in unlisted)}
     statuses = {

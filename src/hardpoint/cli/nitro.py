@@ -52,7 +52,8 @@ def command() -> None:
     "--page-size",
     metavar="SIZE",
     callback=_size,
-    help="[default: 1Gi if it divides --memory, the node has such pages, or --memory is over 8Gi; else 2Mi]",
+    help="The size of the huge pages. "
+    "[default: 1Gi if it divides --memory, the node has such pages, or --memory is over 8Gi; else 2Mi]",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 @click.option("--warn-only", is_flag=True, help="Exit 0 after a refusal, so that what follows still starts.")

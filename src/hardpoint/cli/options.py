@@ -41,10 +41,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "cni-bin-dir": ("Holds the IPAM plugins for ports. [default: /opt/cni/bin]", {"metavar": "DIR"}),
     "nri-socket": ("Only for NICs through DRA. [default: /var/run/nri/nri.sock]", {"metavar": "FILE"}),
     "api": ("For providers with no `api` key. [default: device-plugin]", _choice("device-plugin", "dra")),
-    "domain": ("Domain of the resources under `devices`. [default: devic.es]", {"metavar": "DOMAIN"}),
+    "domain": ("Domain of `devices` and `pci` entries. [default: devic.es]", {"metavar": "DOMAIN"}),
     "kubeconfig": ("How to reach the API server. [default: in-cluster]", {"metavar": "FILE"}),
     "node-name": ("This node's name. [default: $NODE_NAME]", {"metavar": "NAME"}),
-    "listen": ("For /healthz, /readyz and /metrics. [default: :8080]", {"metavar": "HOST:PORT"}),
+    "listen": ("For probes, metrics and the commands. [default: :8080]", {"metavar": "HOST:PORT"}),
     "rescan-interval": (
         "For what changes with no event, as sysfs values do. [default: 10]",
         {"metavar": "DURATION"},

@@ -119,10 +119,11 @@ class Agent:
         """Each part works until none has anything left to do at this moment."""
         parts = [self._scan, self._follow_files, self._poll_kubelet, self._follow_containers, self._mend]
         for _ in range(_MAX_ROUNDS):
-            before = self.state
+            before, stops = self.state, self.node.oracle.counts["stops"]
             for part in self.node.shuffle([*parts, self._stop_wrong_hardware, self._write_all]):
                 part()
-            if self.state is before and not self._to_scan:
+            # A stopped container is news for the next round.
+            if self.state is before and not self._to_scan and stops == self.node.oracle.counts["stops"]:
                 self.node.hear_lists()
                 self.save()
                 self._recover()

@@ -87,6 +87,9 @@ def restore(node: Socket, link: Link, saved: SavedLink, name: str, is_rebound: b
     refused_groups = _restore_groups(name, saved, list(saved.driver_settings))
     # A later group may have been in the way.
     refused_groups = _restore_groups(name, saved, list(refused_groups))
+    # The token is tried on both sides of the sysctls, which may turn router advertisements on or off.
+    with contextlib.suppress(OSError):
+        sysctls.restore_token(link.ifindex, saved.token)
     sysctls.restore_link(name, saved.sysctls)
     sysctls.restore_families(link.ifindex, saved.ipv4_conf, saved.addr_gen_mode)
     with refusals.step("set its IPv6 token"):

@@ -149,13 +149,16 @@ async def measure(peer, rounds, idle_seconds):
     return {name: each.samples for name, each in named.items()}
 
 
+def _ratio(ours, theirs):
+    less, more = sorted((ours, theirs))
+    times = f"{rounded(more / less)} times " if less else ""  # An agent that sleeps takes no CPU at all.
+    return times + ("less" if ours < theirs else "more")
+
+
 def report(results):
     rows = []
     for figure in FIGURES:
         ours, *theirs = (statistics.median(samples[figure]) for samples in results.values())
-        ratios = [
-            f"{rounded(max(ours / each, each / ours))} times {'less' if ours < each else 'more'}"
-            for each in theirs
-        ]
+        ratios = [_ratio(ours, each) for each in theirs]
         rows.append([figure, *map(rounded, (ours, *theirs)), *ratios])
     print_table(["Median", *results, *["hardpoint takes"] * (len(results) - 1)], rows)

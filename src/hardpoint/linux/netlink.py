@@ -54,10 +54,13 @@ def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
 
 def attribute_list(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes]]:
     """The kind and the content of each, for a list in which a kind repeats."""
-    while offset + _ATTRIBUTE.size <= len(data):
-        length, kind = _ATTRIBUTE.unpack_from(data, offset)
-        yield kind & _KIND_BITS, data[offset + _ATTRIBUTE.size : offset + length]
-        offset += _aligned(max(length, _ATTRIBUTE.size))
+    # A node with a thousand links runs this loop 50,000 times in a scan, so it calls nothing but `unpack`.
+    header, unpack = _ATTRIBUTE.size, _ATTRIBUTE.unpack_from
+    last = len(data) - header
+    while offset <= last:
+        length, kind = unpack(data, offset)
+        yield kind & _KIND_BITS, data[offset + header : offset + length]
+        offset += (length + 3) & ~3 or header
 
 
 def number(content: bytes) -> int:

@@ -178,16 +178,19 @@ def children_elsewhere() -> list[VirtualLink]:
     It finds a namespace that has an ID here, as each pod with a veth link has. It needs CAP_NET_ADMIN.
     """
     children: list[VirtualLink] = []
-    for body in list(netlink.dump(_GET_NAMESPACE_ID, _ANY_FAMILY)):
+    others = set(map(_namespace_id, netlink.dump(_GET_NAMESPACE_ID, _ANY_FAMILY))) - {_own_namespace_id()}
+    for namespace in others:
         with contextlib.suppress(OSError):  # The namespace has just ended, or this process may not look.
-            children += filter(_is_child, virtual_links(_namespace_id(body)))
-    if not children:
-        return []
-    # This comes last, since a namespace gets an ID for itself only when an answer has to name it.
+            children += filter(_is_child, virtual_links(namespace))
+    # This is asked again, since a namespace gets an ID for itself only when an answer has to name it.
+    own = _own_namespace_id()
+    return [link for link in children if link.lower_namespace == own]
+
+
+def _own_namespace_id() -> int:
     with open("/proc/thread-self/ns/net", "rb") as namespace:
         question = _ANY_FAMILY + netlink.attribute(_NETNSA_FD, struct.pack("I", namespace.fileno()))
-        own = _namespace_id(netlink.request(_GET_NAMESPACE_ID, question))
-    return [link for link in children if link.lower_namespace == own]
+        return _namespace_id(netlink.request(_GET_NAMESPACE_ID, question))
 
 
 def _is_child(link: VirtualLink) -> bool:

@@ -3,10 +3,8 @@
 import asyncio
 import statistics
 
-from benchmarks.measuring import cpu_seconds, print_table, rounded, scratch
-from benchmarks.rescan import CONFIG, RESOURCE
-from hardpoint.testing import AgentProcess, Kubelet, simulate
-from tests.support import MALLOC
+from benchmarks.measuring import cpu_seconds, print_table, rounded
+from benchmarks.rescan import RESOURCE, serving_widgets
 
 SIZES = 110, 1100, 10_000
 # By then the agent has asked the kubelet whose grant it was, and has stored the answer.
@@ -14,21 +12,15 @@ _FOLLOW_UP_SECONDS = 1.5
 
 
 async def _measure(count, rounds):
-    with scratch() as directory:
-        host, samples = simulate(directory / "host"), []
-        host.write("/config.yaml", CONFIG)
-        for number in range(count):
-            host.plug(f"/dev/widget{number}")
-        flags = "--config", host.path("/config.yaml")
-        async with Kubelet(directory) as kubelet, AgentProcess(host, kubelet, *flags, env=MALLOC) as agent:
-            await kubelet.until_allocatable(RESOURCE, count)
-            await kubelet.admit("first", RESOURCE)  # This loads what any later one needs.
-            await asyncio.sleep(3 * _FOLLOW_UP_SECONDS)
-            for number in range(rounds):
-                before = cpu_seconds(agent.process.pid)
-                await kubelet.admit(f"pod-{number}", RESOURCE)
-                await asyncio.sleep(_FOLLOW_UP_SECONDS)
-                samples.append((cpu_seconds(agent.process.pid) - before) * 1000)
+    samples = []
+    async with serving_widgets(count) as (_, kubelet, pid):
+        await kubelet.admit("first", RESOURCE)  # This loads what any later one needs.
+        await asyncio.sleep(3 * _FOLLOW_UP_SECONDS)
+        for number in range(rounds):
+            before = cpu_seconds(pid)
+            await kubelet.admit(f"pod-{number}", RESOURCE)
+            await asyncio.sleep(_FOLLOW_UP_SECONDS)
+            samples.append((cpu_seconds(pid) - before) * 1000)
     return [f"{count:,}", rounded(statistics.median(samples))]
 
 

@@ -1,6 +1,7 @@
 """How a rescan grows with the number of devices."""
 
 import asyncio
+import contextlib
 import os
 import statistics
 import time
@@ -21,25 +22,30 @@ ONE_ENTRY = 'pci: [{name: vf, selectors: [{vendors: ["8086"], devices: ["1889"],
 BY_CARD = "pci:" + "".join(f"\n- {{name: vf{n}, selectors: [{{pfNames: [ens{n}]}}]}}" for n in range(CARDS))
 
 
-async def _measure(count, rounds):
+@contextlib.asynccontextmanager
+async def serving_widgets(count):
+    """Gives the host, the kubelet and the agent's PID, once the kubelet has that many device files."""
     with scratch() as directory:
-        host, samples = simulate(directory / "host"), []
+        host = simulate(directory / "host")
         host.write("/config.yaml", CONFIG)
         for number in range(count):
             host.plug(f"/dev/widget{number}")
         flags = "--config", host.path("/config.yaml")
         async with Kubelet(directory) as kubelet, AgentProcess(host, kubelet, *flags, env=MALLOC) as agent:
             await kubelet.until_allocatable(RESOURCE, count)
-            for number in range(count, count + rounds):
-                await asyncio.sleep(1.5)  # past the second look that follows every change
-                with timed(samples):
-                    host.plug(f"/dev/widget{number}")
-                    await kubelet.until_allocatable(RESOURCE, number + 1)
-            median = statistics.median(samples)
-            return [
-                f"{count:,}",
-                *map(rounded, (median, median / count * 1000, resident_mib(agent.process.pid))),
-            ]
+            yield host, kubelet, agent.process.pid
+
+
+async def _measure(count, rounds):
+    samples = []
+    async with serving_widgets(count) as (host, kubelet, pid):
+        for number in range(count, count + rounds):
+            await asyncio.sleep(1.5)  # past the second look that follows every change
+            with timed(samples):
+                host.plug(f"/dev/widget{number}")
+                await kubelet.until_allocatable(RESOURCE, number + 1)
+        median = statistics.median(samples)
+        return [f"{count:,}", *map(rounded, (median, median / count * 1000, resident_mib(pid)))]
 
 
 def _rescan_functions(host, config, rounds):

@@ -211,6 +211,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         keeps_time = self.phase is Phase.UNLISTED and phase is Phase.TERMINATING
         return replace(self, phase=phase, since=self.since if keeps_time else now)
 
+    @property
+    def is_pci_function(self) -> bool:
+        return any(piece.kind == "pci" for piece in self.hardware)
+
     def after_absence(self, asked_at: float, now: float) -> "Allocation":
         """A list that was asked for at that time does not have it."""
         confirmed = asked_at >= self.since + CONFIRM_SECONDS

@@ -53,8 +53,7 @@ def _fault(state: State, offer: Offer | None, allocation: Allocation, holder: Ho
 
 def _is_followed(allocation: Allocation) -> bool:
     """Whether its promises find all its hardware, so that it works on when a scan loses only a name."""
-    is_function = any(piece.kind == "pci" for piece in allocation.hardware)
-    if is_function or allocation.grant.mounts:
+    if allocation.is_pci_function or allocation.grant.mounts:
         return False
     return any(promise.moves and not promise.is_left_to_provider for promise in allocation.promises)
 

@@ -206,8 +206,7 @@ def _of_absent_id(offer: Offer, allocation: Allocation) -> Condition:
 
 def _has_returned(allocation: Allocation, lost: Device) -> bool:
     """Whether the holder has newer files than those that the scan lost. That is no proof for a function."""
-    is_function = any(piece.kind == "pci" for piece in allocation.hardware)
-    if is_function or allocation.missing_files:
+    if allocation.is_pci_function or allocation.missing_files:
         return False
     files = [promise.file for promise in allocation.promises if promise.moves and promise.file]
     return any(not any(map(file.is_same_file, lost.files.values())) for file in files)

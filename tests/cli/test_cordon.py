@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 
 import pytest
@@ -140,7 +141,11 @@ async def test_a_lost_device_is_cordoned_and_its_holder_raises_no_alarm_after_a_
     await laptop.start()
     await kubelet.until_allocatable(STICK, 1)
     await kubelet.admit("holder", STICK)
+    # A scan that finds the stick without its tty forgets that name, and a cordon then names only the path.
+    laptop.agent.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, laptop.agent.process.pid, os.WSTOPPED | os.WNOWAIT)
     unplug()
+    laptop.agent.process.send_signal(signal.SIGCONT)
     await eventually(lambda: laptop.count(STICK, "unhealthy"))
     assert "with serial A" in await laptop("cordon", "/dev/ttyUSB0")
     assert (laptop.count(STICK), laptop.count(STICK, "unhealthy")) == (1, 0)

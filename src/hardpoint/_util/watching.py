@@ -80,10 +80,14 @@ class Subscription:
 
     def timeout(self, usual: float) -> float:
         """How long to wait, for a task that needs no timer while every change makes an event."""
-        has_sources = self.sources <= self._watcher.sources.keys()
-        if has_sources and not (self.lacks_watches or self.watch_set.needs_polling):
+        if self.hears_events and not self.watch_set.needs_polling:
             return math.inf
         return self.interval(usual)
+
+    @property
+    def hears_events(self) -> bool:
+        """Whether it has every watch and every source that it asked for."""
+        return self.sources <= self._watcher.sources.keys() and not self.lacks_watches
 
     def is_affected_by(self, event: Event) -> bool:
         if event.watch is None:

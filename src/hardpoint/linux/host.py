@@ -9,13 +9,16 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hardpoint._util.watch_set import WatchSet
 from hardpoint.linux.globs import compile_glob, has_wildcards
+from hardpoint.linux.questions import Questions, read_file
+
+T = TypeVar("T")
 
 CNI_BIN_DIR = "/opt/cni/bin"
 UDEV_SECONDS = 10  # the longest that udev is waited for
@@ -74,10 +77,11 @@ class Host:
         self._state_dir = state_dir
         self._entries: dict[str, _Found | None] = {}
         self._watch_set = WatchSet()
+        self._questions = Questions()
         self._reading = _reading.get()
 
     def exists(self, path: str) -> bool:
-        return self.stat(path) is not None
+        return self._find(path) is not None
 
     def is_device(self, path: str) -> bool:
         """A character device. A FIFO counts too, so that a simulated host needs no root."""
@@ -96,7 +100,10 @@ class Host:
     def stat(self, path: str) -> os.stat_result | None:
         """Follows symlinks. None if nothing is there."""
         found = self._find(path)
-        return found.status if found else None
+        if found is None:
+            return None
+        self._questions.inspected.add(self._root + found.path)
+        return found.status
 
     def resolve(self, path: str) -> str | None:
         """The path with every symlink followed. None if nothing is there."""
@@ -121,8 +128,7 @@ class Host:
         if found is None or stat.S_ISCHR(found.status.st_mode) or stat.S_ISBLK(found.status.st_mode):
             return None  # opening a device can have effects
         try:
-            with open(self._root + found.path, "rb", buffering=0) as file:
-                content = file.readall()
+            content = self._questions.ask(read_file, self._root + found.path)
         except OSError:
             return None
         if self._reading:
@@ -137,7 +143,7 @@ class Host:
         self._note(found.path, None)
         directory = f"{self._root}{found.path}/"
         try:
-            names = sorted(os.listdir(directory))
+            names = sorted(self._questions.ask(os.listdir, directory))
         except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
             return []
         if self._reading:
@@ -168,20 +174,9 @@ class Host:
         if self._state_dir is None:
             return ""
         outside = Host()
-        outside._watch_set = self._watch_set
+        outside._watch_set, outside._questions = self._watch_set, self._questions
         path = outside.resolve(os.path.abspath(f"{self._state_dir}/{name}.lock"))
-        if path is None:
-            return ""
-        self._watch_set.needs_polling = True  # taking a lock makes no event
-        try:
-            with open(path, errors="replace") as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return file.read().strip() or f"{path} is locked"
-        except FileNotFoundError:
-            pass
-        return ""
+        return poll(self, _text_while_locked, path) if path else ""  # Taking a lock makes no event.
 
     def _note(self, directory: str, name: str | None) -> None:
         if not f"{directory}/".startswith(_WITHOUT_INOTIFY):
@@ -200,7 +195,7 @@ class Host:
 
     def _look_up(self, path: str, links_left: int) -> _Found | None:
         if not path:
-            return _Found("", os.stat(self._root or "/"))
+            return _Found("", self._questions.ask(os.lstat, f"{self._root}/"))
         parent_path, _, name = path.rpartition("/")
         parent = self._find(parent_path, links_left)
         if parent is None or name in ("", "."):
@@ -212,7 +207,7 @@ class Host:
             return found
         if links_left == 0:
             return None
-        target = os.readlink(self._root + found.path)
+        target = self._questions.ask(os.readlink, self._root + found.path)
         return self._find(target if target.startswith("/") else f"{parent.path}/{target}", links_left - 1)
 
     def _entry_in(self, parent: _Found, name: str) -> _Found:
@@ -220,7 +215,7 @@ class Host:
         if stat.S_ISDIR(parent.status.st_mode):
             self._note(parent.path, name)
         path = f"{parent.path}/{name}"
-        status = os.lstat(self._root + path)
+        status = self._questions.ask(os.lstat, self._root + path)
         if self._reading:
             self._reading.paths.add(self._root + path)
         if stat.S_ISREG(status.st_mode):
@@ -245,6 +240,31 @@ class Host:
         return os.stat_result((mode, *status[1:]), rest)
 
 
+def _text_while_locked(path: str) -> str:
+    with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read().strip() or f"{path} is locked"
+    return ""
+
+
+def poll(host: Host, function: Callable[..., T], *arguments: Hashable) -> T:
+    """Calls a function whose answer can change with no event.
+
+    The timer calls it again, on another thread, and repeats the scan if the answer differs. So the function
+    must not use `host`, and the caller must not change the answer.
+    """
+    host._watch_set.needs_polling = True
+    return host._questions.ask(function, *arguments)
+
+
+def rescan_on_timer(host: Host) -> None:
+    """For a scan that has learnt something neither through `host` nor through `poll`."""
+    host._watch_set.needs_polling = True
+    host._questions.are_repeatable = False
+
+
 def record(host: Host, path: str, answer: bytes) -> None:
     if host._reading:
         host._reading.answers[path] = answer
@@ -256,6 +276,7 @@ def is_recording(host: Host) -> bool:
 
 def with_recorded(host: Host, topic: str, answers: dict[str, str]) -> dict[str, str]:
     """What this kernel says of some names, and on a bundle also what its node's kernel said."""
+    rescan_on_timer(host)
     directory = f"{BUNDLE}/{topic}"
     for name, answer in answers.items():
         record(host, f"{directory}/{name}", answer.encode())
@@ -267,6 +288,11 @@ def root_of(host: Host) -> str:
     return host._root or "/"
 
 
+def real_path(host: Host, resolved: str) -> str:
+    """Where this process finds a path of the node that has no symlink in it."""
+    return host._root + resolved
+
+
 def cni_bin_dir_of(host: Host) -> str:
     """As the agent sees it, and so not under the root."""
     return host._cni_bin_dir
@@ -274,6 +300,10 @@ def cni_bin_dir_of(host: Host) -> str:
 
 def watch_set_of(host: Host) -> WatchSet:
     return host._watch_set
+
+
+def questions_of(host: Host) -> Questions:
+    return host._questions
 
 
 def watch_set_for(paths: Iterable[str]) -> WatchSet:

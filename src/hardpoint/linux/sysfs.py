@@ -4,7 +4,8 @@ import os
 import re
 import stat
 
-from hardpoint.linux.host import Host, is_recording, root_of, watch_set_of
+from hardpoint.linux.host import Host, is_recording, poll, real_path
+from hardpoint.linux.questions import read_file
 
 
 def device_path(host: Host, device_file: str) -> str:
@@ -31,20 +32,19 @@ def link_in(host: Host, directory: str, name: str) -> str:
     """As `link_target`, in one system call. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         host.resolve(f"{directory}/{name}")
-    watch_set_of(host).needs_polling = True  # `host` does not learn of the path, so it cannot tell
     try:
-        return os.readlink(f"{root_of(host)}{directory}/{name}").rpartition("/")[2]
+        target: str = poll(host, os.readlink, f"{real_path(host, directory)}/{name}")
     except OSError:
         return ""
+    return target.rpartition("/")[2]
 
 
 def names_in(host: Host, directory: str) -> list[str]:
     """As `Host.listdir`, in no order. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         return host.listdir(directory)
-    watch_set_of(host).needs_polling = True
     try:
-        return os.listdir(root_of(host) + directory)
+        return list(poll(host, os.listdir, f"{real_path(host, directory)}/"))
     except OSError:
         return []
 
@@ -53,10 +53,8 @@ def text_in(host: Host, directory: str, name: str) -> str:
     """As `Host.read`, with no look at the path. `directory` is in sysfs, and already resolved."""
     if is_recording(host):
         return host.read(f"{directory}/{name}") or ""
-    watch_set_of(host).needs_polling = True
     try:
-        with open(f"{root_of(host)}{directory}/{name}", "rb", buffering=0) as file:
-            return file.readall().decode(errors="replace").strip()
+        return poll(host, read_file, f"{real_path(host, directory)}/{name}").decode(errors="replace").strip()
     except OSError:
         return ""
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hardpoint.api.model import Attachment, Device, DeviceNode, Hardware, Held, short_hash
-from hardpoint.linux.host import Host
+from hardpoint.linux.host import Host, rescan_on_timer
 from hardpoint.linux.interface_use import used_by_node
 from hardpoint.linux.netdev import Interface, spare_name
 from hardpoint.linux.pci import (
@@ -164,7 +164,7 @@ def _is_bonded(attachment: Attachment | None) -> bool:
     return isinstance(saved, dict) and bool((saved.get("pod") or {}).get("bond"))
 
 
-def bond_warnings(held: Held, resource: str) -> list[str]:
+def bond_warnings(host: Host, held: Held, resource: str) -> list[str]:
     """A bond that has lost a member still works, so that is no fault of the device."""
     members = [
         attachment
@@ -175,6 +175,7 @@ def bond_warnings(held: Held, resource: str) -> list[str]:
         return []
     from hardpoint.ports import lending
 
+    rescan_on_timer(host)  # The bonds are in pods, of which `host` sees nothing.
     return [warning for warning in map(lending.bond_warning, members) if warning]
 
 

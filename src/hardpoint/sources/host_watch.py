@@ -1,13 +1,13 @@
 """Says when the host must be read again, from what the last reading looked at."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
-from hardpoint._util.aio import Wakeup
+from hardpoint._util.aio import Wakeup, in_daemon_thread
 from hardpoint._util.watching import Subscription, Watcher
 from hardpoint.config import Options
-from hardpoint.linux.host import Host
-from hardpoint.linux.polling import watch_set_after_scan
+from hardpoint.linux.host import Host, questions_of
+from hardpoint.linux.polling import Recheck, watch_set_after_scan
 
 SETTLE_SECONDS = 0.5  # sysfs can lag behind an event in /dev, so each event gets a second reading.
 UDEV_POLL_SECONDS = 0.1
@@ -21,6 +21,7 @@ class HostWatch:
         self._subscription: Subscription | None = None
         self._has_event = False
         self._reads_after_event = False
+        self._recheck: Recheck | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -36,10 +37,22 @@ class HostWatch:
     def end(self, host: Host) -> float:
         """Watches what was read. Gives the seconds until the next reading, if no event comes first."""
         assert self._subscription
-        if self._subscription.follow(watch_set_after_scan(host)):
+        watch_set = watch_set_after_scan(host)
+        if self._subscription.follow(watch_set):
             self._on_event()  # It may have changed before its watch began.
+        is_enough = self._subscription.hears_events and questions_of(host).are_repeatable
+        is_wanted = watch_set.needs_polling and not self._reads_after_event
+        self._recheck = Recheck(host) if is_wanted and is_enough else None
         seconds = self._subscription.timeout(self._options.rescan_interval)
         return min(seconds, SETTLE_SECONDS) if self._reads_after_event else seconds
+
+    async def until_stale(
+        self, seconds: float, run: Callable[[Callable[[], bool]], Awaitable[bool]] = in_daemon_thread
+    ) -> None:
+        """Waits until the next reading is due. `seconds` is from `end`, and `run` makes a blocking call."""
+        while not await self.wake.sleep(seconds):
+            if self._recheck is None or await run(self._recheck.finds_change):
+                return
 
     def _on_event(self) -> None:
         self._has_event = True

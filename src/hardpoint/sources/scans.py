@@ -6,8 +6,8 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -28,6 +28,7 @@ from hardpoint.sources.host_watch import SETTLE_SECONDS, UDEV_POLL_SECONDS, Host
 from hardpoint.sources.validation import well_formed
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _MAX_PAUSE_SECONDS = 0.1
 _CHECKS_PER_TIMEOUT = 5
@@ -172,6 +173,7 @@ class _Scanner:
         self._retry = Backoff(SETTLE_SECONDS, options.rescan_interval)
         self._sent: Scanned | ScanFailed | None = None
         self._last_scan: Scan | None = None
+        self._scanned_with: Held | None = None
         self._udev_deadline: float | None = None
 
     async def run(self) -> None:
@@ -184,6 +186,7 @@ class _Scanner:
         await self._scan(host)
         took = time.monotonic() - began
         seconds = self.watch.end(host)
+        del host  # It is large, and the wait below can be long.
         if self.watch.wake.is_set():
             await asyncio.sleep(min(took, _MAX_PAUSE_SECONDS))  # A burst of events gets half a core at most.
         if self._udev_deadline is not None:
@@ -191,39 +194,59 @@ class _Scanner:
         if isinstance(self._sent, ScanFailed):  # Its cause may pass with no event.
             return min(seconds, self._retry.next())
         self._retry.reset()
-        return seconds
+        await self.watch.until_stale(seconds, self._is_stale)
+        return 0
+
+    async def _is_stale(self, finds_change: Callable[[], bool]) -> bool:
+        # `Rescans` leaves some changes of what is held to the timer.
+        if held_for_scan(self._core.latest(), self._key) != self._scanned_with:
+            return True
+        try:
+            return await self._in_thread(finds_change) or isinstance(self._sent, ScanFailed)
+        except Exception:  # The scan meets the same error, and reports it.
+            return True
 
     async def _scan(self, host: Host) -> None:
         snapshot = self._core.latest()
+        self._scanned_with = held_for_scan(snapshot, self._key)
         udev_deadline = self._udev_deadline or time.monotonic() + UDEV_SECONDS
         self._udev_deadline = None
-        progress = _Progress()
 
         def scan() -> tuple[Scanned, bool]:
-            progress.follow_this_thread()
             scanned = scan_once(self._key, self.provider, host, snapshot, self._last_scan)
             return scanned, scanned.scan != self._last_scan and awaits_udev(host)
 
-        scanning = in_daemon_thread(scan)
         try:
-            while not (await asyncio.wait([scanning], timeout=self._timeout / _CHECKS_PER_TIMEOUT))[0]:
-                if progress.is_stuck(self._timeout):
-                    cause = f"has not finished in {self._timeout:g} s: a read of the host hangs"
-                    self._fail(WarningReason.SCAN_FAILED, cause)
-            scanned, waits_for_udev = scanning.result()
+            scanned, waits_for_udev = await self._in_thread(scan)
         except Exception as error:
             log.debug("the %s scan failed", self._key, exc_info=True)
             denied = isinstance(error, PermissionError)
             reason = WarningReason.SCAN_NOT_PERMITTED if denied else WarningReason.SCAN_FAILED
             self._fail(reason, f"failed: {type(error).__name__}: {error}{_origin(error)}")
             return
-        finally:
-            scanning.cancel()
         if waits_for_udev and time.monotonic() < udev_deadline:
             self._udev_deadline = udev_deadline  # A container would keep the mode that the file has now.
         else:
             self._last_scan = scanned.scan
             self._send(scanned)
+
+    async def _in_thread(self, read: Callable[[], T]) -> T:
+        """The provider's devices are unhealthy while `read` hangs."""
+        progress = _Progress()
+
+        def followed() -> T:
+            progress.follow_this_thread()
+            return read()
+
+        reading = in_daemon_thread(followed)
+        try:
+            while not (await asyncio.wait([reading], timeout=self._timeout / _CHECKS_PER_TIMEOUT))[0]:
+                if progress.is_stuck(self._timeout):
+                    cause = f"has not finished in {self._timeout:g} s: a read of the host hangs"
+                    self._fail(WarningReason.SCAN_FAILED, cause)
+            return reading.result()
+        finally:
+            reading.cancel()
 
     def _fail(self, reason: WarningReason, cause: str) -> None:
         self._send(ScanFailed(self._key, self.provider, NodeWarning(reason, f"the {self._key} scan {cause}")))

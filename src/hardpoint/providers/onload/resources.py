@@ -104,7 +104,7 @@ def pooled_ports(
         elif name not in devices:
             missing[name] = "no port of this node belongs to it"
     warnings = [f"Onload: {reason}" for reason in withdrawn.values()]
-    warnings += [f"Onload: {warning}" for name in names for warning in bond_warnings(held, name)]
+    warnings += [f"Onload: {warning}" for name in names for warning in bond_warnings(host, held, name)]
     return Scan(resources, warnings=warnings, missing=missing, withdrawn=withdrawn)
 
 

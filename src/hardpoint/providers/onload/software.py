@@ -123,11 +123,16 @@ def amds_plugin_runs(host: Host) -> bool:
 
 def _process_named(host: Host, name: str, likely: str = "") -> str:
     """Its PID; empty if there is none."""
-    for pid in filter(str.isdigit, [likely, *host.listdir("/proc")]):
-        with contextlib.suppress(PermissionError):  # /proc is mounted with hidepid
-            if host.read(f"/proc/{pid}/comm") == name:
-                return pid
-    return ""
+    if likely and _name_of_process(host, likely) == name:
+        return likely
+    pids = filter(str.isdigit, host.listdir("/proc"))
+    return next((pid for pid in pids if _name_of_process(host, pid) == name), "")
+
+
+def _name_of_process(host: Host, pid: str) -> str | None:
+    with contextlib.suppress(PermissionError):  # /proc may be mounted with hidepid.
+        return host.read(f"/proc/{pid}/comm")
+    return None
 
 
 def _control_plane_problems(host: Host, version: str) -> Iterator[str]:

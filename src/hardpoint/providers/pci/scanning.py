@@ -139,7 +139,11 @@ class EntryScan:
         )
         # To choose a card by its vendor is to choose the parent too, and nothing is wrong with that.
         notable = [candidate for candidate in left_out if not (devices and candidate.function.num_vfs)]
-        warnings = [*_summary(notable), *sorted(self._bases.warnings), *bond_warnings(self._held, name)]
+        warnings = [
+            *_summary(notable),
+            *sorted(self._bases.warnings),
+            *bond_warnings(self._host, self._held, name),
+        ]
         if not entry.attaches:
             attachments = self._held.attachments.values()
             warnings += [left_behind(attachment) for attachment in attachments if attachment.resource == name]

@@ -101,9 +101,10 @@ def test_the_reference_is_as_the_program_is():
 
 
 def test_every_key_of_the_reference_is_explained_on_a_page():
-    keys = re.findall(r"^\| `(?:\S+\.)?(\w+)` \|", reference.keys(), re.MULTILINE)
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", reference.keys(), re.MULTILINE))
+    keys = re.findall(r"\w+", first_cells)
     prose = "\n".join(path.read_text() for path in PAGES if path.stem not in ("reference", "CHANGELOG"))
-    assert "maxEnclaves" in keys
+    assert {"maxEnclaves", "coalesce", "txUsecs"} <= set(keys)
     assert [key for key in keys if not re.search(rf"`{key}`|\b{key}:", prose)] == []
 
 

@@ -2,14 +2,15 @@
 
 In the template, `{{commands}}` stands for the table that the function of that name makes, and
 `{{webhook:MAX_BYTES}}` for that constant, from whichever module of that package defines it.
-Each fact gets a line of its own, with no padding, so that two changes seldom conflict.
+Tables have no padding, so that two changes seldom conflict.
 """
 
 import importlib
 import pkgutil
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import click
@@ -180,6 +181,21 @@ def key_rows(
         yield from inner_rows
 
 
+def condense(rows: Collection[Row]) -> Iterator[Row]:
+    """An optional mapping or list needs no row if its keys have theirs. Alike keys in it share one."""
+    paths = [row[0].strip("`") for row in rows]
+    parents = {path.rpartition(".")[0].removesuffix("[]") for path in paths}
+    kept = [(path, *row[1:]) for path, row in zip(paths, rows, strict=True) if path not in parents or row[2]]
+
+    def kind(row: Row) -> Row:
+        parent = row[0].rpartition(".")[0]
+        return parent if "." in parent else row[0], *row[1:]  # A section's own keys stay whole, for a search.
+
+    for (_, takes, default), alike in groupby(kept, kind):
+        first, *others = (row[0] for row in alike)
+        yield code([first, *(path.rpartition(".")[2] for path in others)]), takes, default
+
+
 def keys() -> str:
     headings = ("Key", "Takes", "Default")
     listed: dict[type[msgspec.Struct], str] = {}
@@ -195,7 +211,7 @@ def keys() -> str:
         for choice in short_forms(provider):
             key, takes, _ = rows[code([prefix + choice])]
             rows[key] = key, takes, ""  # Only the form that it chooses requires it.
-        parts += [f"### [{section}]({SECTION_PAGES[section]})", table(headings, rows.values())]
+        parts += [f"### [{section}]({SECTION_PAGES[section]})", table(headings, condense(rows.values()))]
     return "\n\n".join(parts)
 
 

@@ -166,7 +166,8 @@ def test_few_pods_fail_when_a_terminating_holder_is_force_deleted(lab, sticks):
     (successor,) = lab.wait(lambda: pods(lab, "Running"))
     failed = pods(lab, "Failed")
     lab.kubectl("delete", "deployment", "app")
-    lab.shell(successor, "touch /stop", check=False)
+    # A container that ended before the kubelet had heard of the deletion would be started again.
+    lab.shell(successor, "until [ -e /terminated ]; do sleep 0.2; done; touch /stop", check=False)
     assert len(failed) <= 3
 
 

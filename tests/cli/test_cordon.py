@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 
 import pytest
@@ -141,18 +140,32 @@ async def test_a_lost_device_is_cordoned_and_its_holder_raises_no_alarm_after_a_
     await laptop.start()
     await kubelet.until_allocatable(STICK, 1)
     await kubelet.admit("holder", STICK)
-    # A scan that finds the stick without its tty forgets that name, and a cordon then names only the path.
-    laptop.agent.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, laptop.agent.process.pid, os.WSTOPPED | os.WNOWAIT)
+    # The kernel takes a stick's tty away before the stick itself, and a scan may come between the two.
+    host.remove("/dev/ttyUSB0")
+    await eventually(lambda: laptop.count(STICK, "unhealthy") and laptop.count(TTY, "unhealthy"))
     unplug()
-    laptop.agent.process.send_signal(signal.SIGCONT)
-    await eventually(lambda: laptop.count(STICK, "unhealthy"))
+    await eventually(lambda: json.dumps(reported(laptop.agent.port, "resources")).count("lost: ") == 2)
     assert "with serial A" in await laptop("cordon", "/dev/ttyUSB0")
     assert (laptop.count(STICK), laptop.count(STICK, "unhealthy")) == (1, 0)
     await laptop.agent.stop()
     await laptop.start()
     await eventually(lambda: laptop.count(STICK) == 1)
     assert laptop.count(STICK, "unhealthy") == 0
+
+
+async def test_the_cordon_of_a_lost_file_follows_its_stick_and_not_its_path(host, kubelet, laptop):
+    unplug = plug(host, 0, "A", 2)
+    await laptop.start("devices: [{name: tty, path: /dev/ttyUSB*}]")
+    await kubelet.until_allocatable(TTY, 1)
+    host.remove("/dev/ttyUSB0")
+    await kubelet.until_allocatable(TTY, 0)
+    unplug()
+    await laptop("cordon", "/dev/ttyUSB0")
+
+    plug(host, 0, "B", 3)
+    plug(host, 1, "A", 4)
+    await eventually(lambda: laptop.paths(TTY, "cordoned") == ["/dev/ttyUSB1"])
+    assert laptop.paths(TTY, "healthy") == ["/dev/ttyUSB0"]
 
 
 async def test_a_holder_hears_of_its_lost_stick_only_once_the_cordon_is_lifted(host, kubelet, laptop):

@@ -5,6 +5,7 @@ edit, and each scan finds the IDs of that hardware anew. An ID that has gone sta
 cordoned stick raises no alarm.
 """
 
+import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -80,16 +81,26 @@ def stated_hardware(resource: str, device: Device) -> list[HardwareId]:
     return [HardwareId(id=f"{resource}/{device.id}"), *functions]
 
 
-def last_known_hardware(device: Device) -> list[HardwareId]:
-    """The stick or the files of a device that has gone."""
+def last_known_hardware(device: Device) -> dict[HardwareId, list[str]]:
+    """The sticks or the files of a device that has gone, each with the host paths that led to it."""
     attributes, ports = device.attributes, usb_ports(device.hardware or ())
-    try:
+    found: dict[HardwareId, list[str]] = {}
+    with contextlib.suppress(ValueError):  # A provider's own attributes and paths can be anything.
         if ports and "usbVendor" in attributes:
             model = f"{attributes['usbVendor']}:{attributes.get('usbProduct')}"
-            return [HardwareId(model, str(attributes.get("usbSerial", "")), ports[0])]
-        return [HardwareId(path=item.host_path) for item in device.grant.nodes or device.grant.mounts]
-    except ValueError:  # A provider's own attributes and paths can be anything.
-        return []
+            stick = HardwareId(model, str(attributes.get("usbSerial", "")), ports[0])
+            return {stick: list(device.grant.host_paths)}
+        for item in device.grant.nodes or device.grant.mounts:
+            found.setdefault(_stick_or_path(device, item.host_path), []).append(item.host_path)
+    return found
+
+
+def _stick_or_path(device: Device, path: str) -> HardwareId:
+    """A stick's path goes to the next one that is plugged in, so it is no name for the stick."""
+    file = device.files.get(path)
+    if file and file.hardware and file.hardware.usb:
+        return file.hardware
+    return HardwareId(path=path)
 
 
 class Cordons(Struct, frozen=True):
@@ -177,7 +188,7 @@ class Cordons(Struct, frozen=True):
                     yield (name, id), offer.devices[id].hardware
             gone = [offer.devices[id] for id in offer.statuses if not offer.present(id)]
             for device in gone:
-                if any(map(hardware.covers, stated_hardware(name, device) + last_known_hardware(device))):
+                if any(map(hardware.covers, [*stated_hardware(name, device), *last_known_hardware(device)])):
                     yield (name, device.id), None
 
     def warnings(self, scanned: bool, providers: Collection[str]) -> Iterator[str]:

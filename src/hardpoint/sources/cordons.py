@@ -137,12 +137,10 @@ class _Finder:
         if present:
             own = sorted({*own, *self._describe_files(device, names)})
         else:
-            last_known = [self._lasting(hardware) for hardware in last_known_hardware(device)]
-            for hardware in last_known:
-                names |= dict.fromkeys(
-                    [hardware.path] if hardware.path else device.grant.host_paths, hardware
-                )
-            own = own or last_known
+            last_known = last_known_hardware(device)
+            for hardware, paths in last_known.items():
+                names |= dict.fromkeys(paths, self._lasting(hardware))
+            own = own or [self._lasting(hardware) for hardware in last_known]
         return own or [by_id], names
 
     def _describe_files(self, device: Device, names: dict[str, HardwareId]) -> list[HardwareId]:

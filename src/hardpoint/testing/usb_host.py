@@ -152,7 +152,8 @@ def plug_usb(
         host.plug(file)
 
     def remove() -> None:
-        for path in (*reversed(files), *reversed(links), home):
+        still_there = [file for file in files if host.path(file).exists()]
+        for path in (*reversed(still_there), *reversed(links), home):
             host.remove(path)
 
     return remove

@@ -1,28 +1,39 @@
-"""What the agent's parts tell /metrics. Nothing here loads prometheus_client before the first list."""
+"""The figures that /metrics shows. They are plain values, so only a scrape loads prometheus_client."""
 
-# The present state, by resource, which a scrape reads.
+import bisect
+import math
+from collections import Counter, defaultdict
+
+DURATION_BOUNDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, math.inf)  # in seconds
+
+
+class Durations:
+    def __init__(self) -> None:
+        self.counts = [0] * len(DURATION_BOUNDS)  # Each duration counts under the first bound that it fits.
+        self.total_seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(DURATION_BOUNDS, seconds)] += 1
+        self.total_seconds += seconds
+
+
+# The present state, by resource.
 REGISTERED: dict[str, int] = {}
 YIELDED: dict[str, int] = {}
 OBSERVED_DIFFERENCES: dict[str, int] = {}
 
+# What has happened since the start, by resource.
+REGISTRATIONS: Counter[str] = Counter()
+ALLOCATIONS: Counter[str] = Counter()
+ALLOCATION_ERRORS: Counter[str] = Counter()
+DURATIONS: defaultdict[str, Durations] = defaultdict(Durations)
+
+CONFIG_RELOADS = Counter(success=0, failure=0)
+
 
 def count_allocation(resource: str, seconds: float, given: int, refused: bool) -> None:
-    from hardpoint._util import counters
-
-    counters.DURATIONS.labels(resource).observe(seconds)
+    DURATIONS[resource].add(seconds)
     if refused:
-        counters.ALLOCATION_ERRORS.labels(resource).inc()
+        ALLOCATION_ERRORS[resource] += 1
     else:
-        counters.ALLOCATIONS.labels(resource).inc(given)
-
-
-def count_registration(name: str) -> None:
-    from hardpoint._util import counters
-
-    counters.REGISTRATIONS.labels(name).inc()
-
-
-def count_reload(result: str) -> None:
-    from hardpoint._util import counters
-
-    counters.CONFIG_RELOADS.labels(result).inc()
+        ALLOCATIONS[resource] += given

@@ -1,12 +1,14 @@
 """The agent's /metrics, from its counters and the snapshot."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 
-from prometheus_client import REGISTRY, Counter, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import REGISTRY, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
-from hardpoint._util import counters, metrics
+from hardpoint._util import metrics
 from hardpoint.api.conditions import Kind
 from hardpoint.config import DEVICES
 from hardpoint.core.snapshot import Fault, Snapshot
@@ -22,20 +24,17 @@ GAUGES = {
 
 
 def render(snapshot: Snapshot, config_valid: bool) -> bytes:
-    # rate() misses a counter's first step unless it starts at 0.
-    for name in snapshot.offers:
-        for metric in (counters.ALLOCATIONS, counters.ALLOCATION_ERRORS, counters.DURATIONS):
-            metric.labels(name)
-    for result in ("success", "failure"):
-        counters.CONFIG_RELOADS.labels(result)
+    """It runs beside the event loop, so it copies each figure before it goes through it."""
 
     class Agent(Collector):
         def collect(self) -> Iterator[Metric]:
             yield from REGISTRY.collect()
+            yield from _counters(snapshot)
+            yield _durations(snapshot)
             yield from _devices(snapshot)
             yield _faults(snapshot.faults)
             for name, (meaning, gauge) in GAUGES.items():
-                yield _family(GaugeMetricFamily, name, meaning, gauge.copy())  # The loop runs meanwhile.
+                yield _family(GaugeMetricFamily, name, meaning, gauge.copy())
             meaning = "0 while the config file is bad and an older one is in use."
             yield GaugeMetricFamily("hardpoint_config_valid", meaning, config_valid)
             yield from _generic_device_plugin(snapshot)
@@ -44,11 +43,41 @@ def render(snapshot: Snapshot, config_valid: bool) -> bytes:
 
 
 def _family(
-    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, meaning: str, values: Mapping[str, float]
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    meaning: str,
+    values: Mapping[str, float],
+    label: str = "resource",
 ) -> Metric:
-    family = kind(name, meaning, labels=["resource"])
-    for resource, value in sorted(values.items()):
-        family.add_metric([resource], value)
+    family = kind(name, meaning, labels=[label])
+    for key, value in sorted(values.items()):
+        family.add_metric([key], value)
+    return family
+
+
+def _counters(snapshot: Snapshot) -> Iterator[Metric]:
+    # rate() misses a counter's first step unless it starts at 0.
+    zeroes = dict.fromkeys(snapshot.offers, 0)
+    meaning = "Containers or claims that were given devices."
+    yield _family(CounterMetricFamily, "hardpoint_allocations", meaning, zeroes | metrics.ALLOCATIONS)
+    meaning = "Requests for devices that were refused."
+    yield _family(
+        CounterMetricFamily, "hardpoint_allocation_errors", meaning, zeroes | metrics.ALLOCATION_ERRORS
+    )
+    meaning = "Registrations with the kubelet."
+    yield _family(CounterMetricFamily, "hardpoint_registrations", meaning, dict(metrics.REGISTRATIONS))
+    meaning = "Changes of the config file."
+    yield _family(CounterMetricFamily, "hardpoint_config_reloads", meaning, metrics.CONFIG_RELOADS, "result")
+
+
+def _durations(snapshot: Snapshot) -> Metric:
+    meaning = "Time taken to answer a request for devices."
+    family = HistogramMetricFamily("hardpoint_allocation_duration_seconds", meaning, labels=["resource"])
+    bounds = list(map(floatToGoString, metrics.DURATION_BOUNDS))
+    by_resource = dict.fromkeys(snapshot.offers, metrics.Durations()) | metrics.DURATIONS
+    for resource, durations in sorted(by_resource.items()):
+        buckets = list(zip(bounds, itertools.accumulate(durations.counts), strict=True))
+        family.add_metric([resource], buckets, durations.total_seconds)
     return family
 
 
@@ -104,15 +133,9 @@ def _generic_device_plugin(snapshot: Snapshot) -> Iterator[Metric]:
     if not offers:
         return
     present = {name: sum(map(offer.present, offer.devices)) for name, offer in offers.items()}
-    given, registrations = _totals(counters.ALLOCATIONS), _totals(counters.REGISTRATIONS)
-    allocations = {name: given[name] for name in offers}
-    restarts = {name: max(registrations.get(name, 0) - 1, 0) for name in offers}
+    allocations = {name: metrics.ALLOCATIONS[name] for name in offers}
+    restarts = {name: max(metrics.REGISTRATIONS[name] - 1, 0) for name in offers}
     prefix = "generic_device_plugin"
     yield _family(GaugeMetricFamily, f"{prefix}_devices", "Devices that are present.", present)
     yield _family(CounterMetricFamily, f"{prefix}_allocations", "Containers given devices.", allocations)
     yield _family(CounterMetricFamily, f"{prefix}_restarts", "Registrations after the first.", restarts)
-
-
-def _totals(counter: Counter) -> dict[str, float]:
-    samples = (sample for family in counter.collect() for sample in family.samples)
-    return {sample.labels["resource"]: sample.value for sample in samples}

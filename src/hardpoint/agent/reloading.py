@@ -156,11 +156,11 @@ class Reloader:
             log.info("applied the changed %s", self.source.path)
             self.refusal = ""
             self._context.unready.pop(_UNREADY, None)
-            metrics.count_reload("success")
+            metrics.CONFIG_RELOADS["success"] += 1
 
     def _refuse(self, reason: str) -> None:
         self.refusal = reason
-        metrics.count_reload("failure")
+        metrics.CONFIG_RELOADS["failure"] += 1
 
     async def _apply(self, content: bytes | str) -> None:
         if isinstance(content, str):

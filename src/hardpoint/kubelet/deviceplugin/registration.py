@@ -125,7 +125,7 @@ class Registration:
                 await self._begin_attempt()
             case Phase.SERVING:
                 self._directory.kubelet_probe.note_answer()
-                metrics.count_registration(self._name)
+                metrics.REGISTRATIONS[self._name] += 1
                 self._error_log = ErrorLog(log, self._name)
                 log.info("%s: registered with the kubelet", self._name)
             case Phase.SHARED:

@@ -108,7 +108,7 @@ class Registrar:
         self._wake.set()
         if status.plugin_registered:
             log.info("%s: registered with the kubelet", DRA_DRIVER)
-            metrics.count_registration(DRA_DRIVER)
+            metrics.REGISTRATIONS[DRA_DRIVER] += 1
             metrics.REGISTERED[DRA_DRIVER] = True
             self._unready.pop(DRA_DRIVER, None)
             self._error_log.clear()

@@ -1,6 +1,7 @@
 """Whether `doctor`, `status` and `suggest` look at this machine or at a cluster, and how they read each."""
 
 import asyncio
+import gc
 import os
 import socket
 from collections.abc import Mapping
@@ -21,6 +22,9 @@ from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import Client
 from hardpoint.config import Config, Options
 from hardpoint.core.names import unnamed
+
+# A fleet's objects have no cycles. With the default of 700, collecting takes a quarter of the time.
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class Scope:
@@ -45,6 +49,7 @@ class Scope:
             self.nodes = [self.options.node_name]
 
     def connect(self) -> Client:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         try:
             return Client.connect(self.options.kubeconfig, self._context)
         except NoClusterError as error:

@@ -26,7 +26,15 @@ from hardpoint.cli.cluster.agents import (
     pods_in,
     runs_agents,
 )
-from hardpoint.cli.cluster.objects import Object, full_name, name_of, namespace_of, phase, requested
+from hardpoint.cli.cluster.objects import (
+    Object,
+    containers,
+    full_name,
+    limits,
+    name_of,
+    namespace_of,
+    phase,
+)
 from hardpoint.clients.kube import ApiError, Client, url
 from hardpoint.core.snapshot import WarningReason
 
@@ -165,7 +173,8 @@ def _drop_bulk(item: Object) -> None:
 
 
 def _is_relevant(pod: Object) -> bool:
-    return bool(requested(pod) or pod["spec"].get("resourceClaims") or agent_in(pod))
+    asks_in_limits = any(map(limits, containers(pod)))
+    return bool(asks_in_limits or pod["spec"].get("resourceClaims") or agent_in(pod))
 
 
 async def _read_agent_events(client: Client, fleet: Fleet) -> None:

@@ -52,9 +52,8 @@ async def _of_this_node(scope: Scope) -> Status:
 def status_of_fleet(fleet: Fleet) -> Status:
     nodes = []
     for node, resources in in_cluster(fleet).items():
-        nodes.append(
-            NodeStatus(node, [usage for usage in resources.values() if _is_ours(usage, fleet, node)])
-        )
+        ours = [usage for usage in resources.values() if _is_ours(usage, fleet, node)]
+        nodes.append(NodeStatus(node, ours))
     down = {node: failures(check_agent_pods(fleet, node)) for node in fleet.nodes}
     silent = {node: [warning("", why, "")] for node, why in fleet.silent.items() if not down[node]}
     warnings = list(fleet.gaps)
@@ -75,7 +74,7 @@ def _is_ours(usage: Usage, fleet: Fleet, node: str) -> bool:
     report = fleet.reports.get(node)
     if report is None or node in fleet.silent or usage.api == "dra" or usage.missing:
         return is_extended(usage.name)
-    return usage.name in fleet.declared or usage.name in report.resources or usage.name in report.capacity
+    return usage.name in report.resources or usage.name in report.capacity or usage.name in fleet.declared
 
 
 def narrow(status: Status, resources: Collection[str], namespace: str, trouble: bool) -> Status:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hardpoint import Device, Finding, Grant, Host, Provider, Resource, Scan
 from hardpoint.agent import host_settings
 from hardpoint.agent.report import Kubelet, Replicas, Report, Served
-from hardpoint.cli.doctor.node import check_agent
+from hardpoint.cli.doctor.agent import check_agent
 from hardpoint.cli.doctor.runtime import check_access, check_cdi
 from hardpoint.cli.scope import report_here
 from hardpoint.config import Source

@@ -6,15 +6,11 @@ from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.fleet import Fleet
 from hardpoint.cli.cluster.objects import dig, is_extended, is_huge_pages
 from hardpoint.cli.cluster.usage import ClusterUsage, offered
+from hardpoint.cli.doctor.agent import agent_faults
 from hardpoint.cli.doctor.agent_pods import check_agent_pods, check_installed
 from hardpoint.cli.doctor.findings import NODE, READ_AGENT_LOG, across_nodes, closest, failure, faults
-from hardpoint.cli.doctor.node import (
-    agent_faults,
-    explain_shortfall,
-    huge_page_sources,
-    uncounted_pages_remedy,
-    unmounted_remedy,
-)
+from hardpoint.cli.doctor.node import explain_shortfall, unmounted_remedy
+from hardpoint.cli.doctor.node_object import huge_page_sources, uncounted_pages_remedy
 from hardpoint.config import Options
 from hardpoint.core.names import abridged
 from hardpoint.linux.quantity import format_binary

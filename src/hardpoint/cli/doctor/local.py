@@ -13,8 +13,8 @@ from hardpoint._util.aio import in_daemon_thread
 from hardpoint._util.errors import HardpointError
 from hardpoint.agent.report import Report
 from hardpoint.api.model import DRA_DRIVER, Finding
+from hardpoint.cli.doctor.agent import OBSERVING, left_to_plugin
 from hardpoint.cli.doctor.findings import failure, ok, warning
-from hardpoint.cli.doctor.node import OBSERVING, left_to_plugin
 from hardpoint.cli.doctor.runtime import SELINUX_REMEDY, kubelet_is_unreachable
 from hardpoint.cli.own_agent import read_page
 from hardpoint.clients.grpc import RpcError

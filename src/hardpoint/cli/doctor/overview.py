@@ -14,6 +14,7 @@ from hardpoint.cli.cluster.objects import (
 )
 from hardpoint.cli.cluster.usage import Usage, in_cluster, offered
 from hardpoint.cli.doctor import agent_pods, local
+from hardpoint.cli.doctor.agent import check_agent, check_config
 from hardpoint.cli.doctor.findings import (
     access_gaps,
     across_nodes,
@@ -23,13 +24,8 @@ from hardpoint.cli.doctor.findings import (
     warning,
     with_names,
 )
-from hardpoint.cli.doctor.node import (
-    check_agent,
-    check_config,
-    check_node,
-    explain_unready_node,
-    not_allocatable,
-)
+from hardpoint.cli.doctor.node import check_node
+from hardpoint.cli.doctor.node_object import explain_unready_node, not_allocatable
 from hardpoint.cli.doctor.policy import check_policy
 from hardpoint.cli.doctor.reboots import check_reboots
 from hardpoint.cli.doctor.workloads import check_workloads

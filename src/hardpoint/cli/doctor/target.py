@@ -4,7 +4,8 @@ from hardpoint._util.errors import ConfigError
 from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.objects import Object, full_name, is_ready, name_of, namespace_of, phase
 from hardpoint.cli.doctor.findings import failure, ok
-from hardpoint.cli.doctor.pod import LocalReports, explain_from_node, explain_pod
+from hardpoint.cli.doctor.pod import LocalReports, explain_pod
+from hardpoint.cli.doctor.scheduled import explain_from_node
 from hardpoint.cli.doctor.workloads import ControllerKind, check_controllers, controller_kind, pods_of
 from hardpoint.cli.scope import Scope, report_here
 from hardpoint.clients.credentials import NoClusterError

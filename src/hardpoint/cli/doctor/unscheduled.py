@@ -17,16 +17,12 @@ from hardpoint.cli.cluster.objects import (
 )
 from hardpoint.cli.cluster.usage import ClusterUsage, Usage, offered
 from hardpoint.cli.doctor.absence import explain_absence, misnamed
+from hardpoint.cli.doctor.agent import agent_faults
 from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from hardpoint.cli.doctor.claims import Claims
 from hardpoint.cli.doctor.findings import across_nodes, describe_command, failure, failures, warning
-from hardpoint.cli.doctor.node import (
-    agent_faults,
-    check_huge_pages,
-    explain_problem,
-    explain_shortfall,
-    not_allocatable,
-)
+from hardpoint.cli.doctor.node import explain_problem, explain_shortfall
+from hardpoint.cli.doctor.node_object import check_huge_pages, not_allocatable
 from hardpoint.cli.doctor.workloads import check_rolling_update
 from hardpoint.core.names import abridged
 from hardpoint.webhook.diagnosis import origin_of_limit

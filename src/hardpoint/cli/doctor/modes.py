@@ -1,19 +1,13 @@
-"""Mistakes in a pod's containers that leave them without a working device. Nothing here does I/O."""
+"""Whether a container's user may open its device files. Nothing here does I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from msgspec import convert
-from msgspec.structs import asdict
-
 from hardpoint.agent.report import File, Report, Served
-from hardpoint.api.declaration import Pod
 from hardpoint.api.model import Finding
-from hardpoint.api.provider import Provider
 from hardpoint.cli.cluster.objects import (
     Object,
-    annotations_of,
     container_statuses,
     containers,
     dig,
@@ -21,45 +15,10 @@ from hardpoint.cli.cluster.objects import (
     name_of,
     namespace_of,
 )
-from hardpoint.cli.cluster.usage import ClusterUsage
-from hardpoint.cli.doctor.claims import Claims
 from hardpoint.cli.doctor.findings import failure, warning
-from hardpoint.cli.doctor.node import describe_mode, mode_remedy
 from hardpoint.core.names import abridged
 
 _OLDER_THAN_OWNER = "Create the pod again: it got its device before `owner: container` was set."
-
-
-def summarise_for_providers(
-    pod: Object, claims: Claims, reports: Mapping[str, Report], usage: ClusterUsage
-) -> Pod:
-    """`reports` and `usage` are of the pod's node or, if it has none, of every node."""
-    resources_by_node = {node: set(resources) for node, resources in usage.items()}
-    for node, report in reports.items():
-        for name, served in report.resources.items():
-            resources_by_node.setdefault(node, set()).update([name], served.needs)
-    claimed = {}
-    for container in containers(pod):
-        uses = dig(container, "resources", "claims")
-        if uses:
-            claimed[container["name"]] = claims.brought(uses)
-    return Pod(
-        manifest=pod,
-        annotations=annotations_of(pod),
-        limits={container["name"]: limits(container) for container in containers(pod)},
-        nodes=list(resources_by_node.values()),
-        traits={node: report.traits for node, report in reports.items()},
-        claimed=claimed,
-    )
-
-
-def ask_providers(pod: Pod, kinds: Mapping[str, type[Provider]]) -> Iterator[Finding]:
-    for section, kind in kinds.items():
-        try:
-            for finding in kind.check_pod(pod):
-                yield convert(asdict(finding), Finding)  # A struct checks its fields only when converted.
-        except Exception as error:
-            yield warning(section, f"its checks of the pod failed: {error!r}", "Tell the provider's author.")
 
 
 class _User(NamedTuple):
@@ -80,6 +39,24 @@ class _User(NamedTuple):
         return allowed & needed == needed
 
 
+def note_restricted_files(report: Report) -> Iterator[Finding]:
+    """Vendors restrict these files on purpose, so this is only for information."""
+    restricted: dict[File, set[str]] = defaultdict(set)
+    for served in report.resources.values():
+        if served.api == "dra" or served.container_owns:
+            continue  # CDI gives the pod its own copy of each file.
+        granted = {path for replicas in served.replicas for path in replicas.files}
+        for path in granted:
+            for name, file in report.modes(path).items():
+                if file.mode & 0o006 != 0o006:
+                    restricted[file].add(name)
+    for file, paths in restricted.items():
+        cause = (
+            f"{abridged(sorted(paths))}: {_describe_mode(file)}, which a non-root container may be refused"
+        )
+        yield Finding("ok", "device modes", cause, _mode_remedy(file))
+
+
 def check_modes(pod: Object, report: Report) -> Iterator[Finding]:
     """A device plugin's file keeps the host's owner and mode inside the container, unless `owner` is set."""
     if report.containerd.device_ownership:
@@ -98,10 +75,10 @@ def check_modes(pod: Object, report: Report) -> Iterator[Finding]:
             all_closed = sum(map(len, closed.values())) == len(files)
             level = failure if all_closed else warning
             for file, names in closed.items():
-                cause = f"runs as {user}, which may not open {abridged(names)} ({describe_mode(file)})"
+                cause = f"runs as {user}, which may not open {abridged(names)} ({_describe_mode(file)})"
                 if not report.containerd.config:
                     cause += " unless the runtime gives device files to the pod's user"
-                remedy = _OLDER_THAN_OWNER if served.container_owns else mode_remedy(file)
+                remedy = _OLDER_THAN_OWNER if served.container_owns else _mode_remedy(file)
                 yield level(f"container {container['name']}", cause, remedy)
 
 
@@ -135,3 +112,14 @@ def _host_owned_paths(pod: Object, container: Object, report: Report) -> dict[st
             if not held or held.intersection(replicas.ids):
                 paths |= {path: (permissions, served) for path, permissions in replicas.files.items()}
     return paths
+
+
+def _describe_mode(file: File) -> str:
+    return f"mode {file.mode:04o}, owner {file.uid}, group {file.gid}"
+
+
+def _mode_remedy(file: File) -> str:
+    owner = "Set `owner: container` in the resource's section of the config, and create the pod again."
+    if file.mode & 0o060 == 0o060:
+        return f"{owner} Or add {file.gid} to the pod's securityContext.supplementalGroups."
+    return f"{owner} Or give the file a group and mode 0660 with a udev rule, and the pod that group."

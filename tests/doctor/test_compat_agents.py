@@ -6,7 +6,8 @@ import pytest
 
 from hardpoint.agent.report import Replicas, Report, Served
 from hardpoint.cli.cluster.agents import COMPAT_AGENTS, agent_in
-from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
+from hardpoint.cli.cluster.fleet import read_fleet
+from hardpoint.cli.cluster.reports import fetch_reports
 from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.compat.programs import PROGRAMS
 from hardpoint.cli.doctor.agent_pods import check_agent_pods

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from hardpoint.agent.host_settings import Containerd
 from hardpoint.agent.report import File, Kubelet, Replicas, Report, Served
 from hardpoint.api.conditions import Kind
-from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
+from hardpoint.cli.cluster.fleet import read_fleet
 from hardpoint.cli.cluster.objects import fits_affinity, requested
+from hardpoint.cli.cluster.reports import fetch_reports
 from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.doctor.overview import check_fleet_node
 from hardpoint.core.allocations import Holder

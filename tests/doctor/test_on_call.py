@@ -8,7 +8,8 @@ import yaml
 
 from hardpoint.agent.report import Replicas, Report, Served
 from hardpoint.api.conditions import Kind
-from hardpoint.cli.cluster.fleet import fetch_reports, read_fleet
+from hardpoint.cli.cluster.fleet import read_fleet
+from hardpoint.cli.cluster.reports import fetch_reports
 from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.doctor.findings import across_nodes
 from hardpoint.cli.doctor.overview import check_fleet_node

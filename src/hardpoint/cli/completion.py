@@ -81,7 +81,7 @@ def _contexts(kubeconfig: str | None) -> list[str]:
 async def _from_cluster(
     kind: str, given: Mapping[str, Any], namespace: str, unfinished: str
 ) -> Iterable[str]:
-    from hardpoint.cli.cluster.agents import pods_in
+    from hardpoint.cli.cluster.queries import pods_in
     from hardpoint.cli.cordon.cordoner import Cordoner
     from hardpoint.clients.kube import Client
 
@@ -115,16 +115,12 @@ async def _from_cluster(
 
 
 async def _resources(client: "Client") -> set[str]:
-    from hardpoint.api.model import DRA_DRIVER
-    from hardpoint.cli.cluster.fleet import DRA, list_if_allowed
     from hardpoint.cli.cluster.objects import attribute, dig, is_extended
+    from hardpoint.cli.cluster.queries import our_slices
 
     names: set[str] = set()
     for node in await client.list_all("/api/v1/nodes"):
         names.update(dig(node, "status", "capacity") or ())
-    ours = f"spec.driver={DRA_DRIVER}"
-    for resource_slice in (
-        await list_if_allowed(client, f"{DRA}/resourceslices", [], fieldSelector=ours) or ()
-    ):
+    for resource_slice in await our_slices(client) or ():
         names.update(attribute(device, "resource") for device in resource_slice["spec"].get("devices") or ())
     return set(filter(is_extended, names))

@@ -16,7 +16,9 @@ from hardpoint.agent.context import look
 from hardpoint.agent.report import Replicas, Report, Served, survey
 from hardpoint.api.conditions import Kind
 from hardpoint.cli import options
-from hardpoint.cli.cluster.fleet import Fleet, Progress, fetch_reports, no_progress, read_fleet
+from hardpoint.cli.cluster.fleet import Fleet, Progress, no_progress, read_fleet
+from hardpoint.cli.cluster.queries import NoSuchNodeError
+from hardpoint.cli.cluster.reports import fetch_reports
 from hardpoint.cli.own_agent import source_in_force
 from hardpoint.clients.credentials import NoClusterError
 from hardpoint.clients.kube import Client
@@ -67,7 +69,7 @@ class Scope:
             raise HardpointError(f"{'; '.join(fleet.gaps)}: use a kubeconfig that can, or try `doctor --pod`")
         unknown = nodes - fleet.nodes.keys()
         if unknown:
-            raise HardpointError(f"there is no Node {min(unknown)}; see `kubectl get nodes`")
+            raise NoSuchNodeError(min(unknown))
         if nodes:
             fleet.nodes = {name: node for name, node in fleet.nodes.items() if name in nodes}
         await fetch_reports(client, fleet, fleet.nodes, self.progress)

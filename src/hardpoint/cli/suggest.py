@@ -69,11 +69,11 @@ async def _gather(scope: "Scope") -> Answer:
 async def ask_node(client: "Client", node: str, namespace: str) -> Answer:
     """Each agent knows only what it serves itself, so an entry must come from all of them."""
     from hardpoint.cli.cluster.agents import NoAnswerError, running_agents
-    from hardpoint.cli.cluster.fleet import list_if_allowed
     from hardpoint.cli.cluster.objects import labels_of
+    from hardpoint.cli.cluster.queries import list_if_allowed
 
     by_name = f"metadata.name={node}" if node else ""
-    nodes = await list_if_allowed(client, "/api/v1/nodes", [], fieldSelector=by_name) or []
+    nodes = await list_if_allowed(client, "/api/v1/nodes", selector=by_name) or []
     names = [found["metadata"]["name"] for found in nodes]
     if not node and len(names) != 1:
         raise ConfigError(f"say which node with --node: {abridged(names) or 'your role sees none'}")

@@ -23,7 +23,8 @@ from hardpoint.cli.cluster.objects import (
     name_of,
     namespace_of,
 )
-from hardpoint.clients.kube import ApiError, Client, url
+from hardpoint.cli.cluster.queries import pod_path, pods_in
+from hardpoint.clients.kube import ApiError, Client
 
 Page = TypeVar("Page")
 
@@ -72,7 +73,7 @@ class AgentPod(NamedTuple):
         if self.port is None:
             advice = "add --listen=:8080, or any free port, to its arguments"
             raise NoAnswerError(f"`compat {self.program}` opens no port: {advice}")
-        path = url("/api/v1/namespaces/{}/pods/{}", namespace_of(self.pod), name_of(self.pod))
+        path = pod_path(namespace_of(self.pod), name_of(self.pod))
         # A static pod has one UID on its node, and another in the API server.
         uid = annotations_of(self.pod).get("kubernetes.io/config.mirror") or self.pod["metadata"]["uid"]
         return Endpoint(f"{path}:{self.port}/proxy", (page_key(node), uid))
@@ -81,10 +82,6 @@ class AgentPod(NamedTuple):
 def page_key(node: Object | None) -> str:
     key = annotations_of(node or {}).get(KEY_ANNOTATION, "")
     return key if key.isascii() and key.isprintable() else ""
-
-
-def pods_in(namespace: str) -> str:
-    return url("/api/v1/namespaces/{}/pods", namespace)
 
 
 async def running_agents(client: Client, node: str, namespace: str = "") -> list[AgentPod]:

@@ -10,10 +10,9 @@ import msgspec
 from hardpoint._util.errors import HardpointError
 from hardpoint.agent.report import Report
 from hardpoint.api.conditions import Kind
-from hardpoint.api.model import DRA_DRIVER
 from hardpoint.cli.cluster.agents import Endpoint, NoAnswerError, Page, page_key, running_agents
-from hardpoint.cli.cluster.fleet import DRA, list_if_allowed
 from hardpoint.cli.cluster.objects import Object, amounts, annotations_of, dig, sliced_devices
+from hardpoint.cli.cluster.queries import NoSuchNodeError, our_slices
 from hardpoint.cli.cordon.names import cordons_named, hardware_named
 from hardpoint.clients.kube import ApiError, Client, url
 from hardpoint.controllers.missing import FORGET
@@ -115,7 +114,7 @@ class Cordoner:
     async def _read_node(self) -> Object:
         node = await self._client.find(self._path)
         if node is None:
-            raise HardpointError(f"there is no Node {self._node}; see `kubectl get nodes`")
+            raise NoSuchNodeError(self._node)
         return node
 
     async def _read_cordons(self) -> Parsed:
@@ -191,8 +190,7 @@ class Cordoner:
         return lagging
 
     async def _count_in_slices(self, resource: str) -> int | None:
-        ours = f"spec.driver={DRA_DRIVER},spec.nodeName={self._node}"
-        slices = await list_if_allowed(self._client, f"{DRA}/resourceslices", [], fieldSelector=ours)
+        slices = await our_slices(self._client, self._node)
         if slices is None:
             return None
         return sum(not device.get("taints") for device in sliced_devices(slices).get(resource, ()))

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from hardpoint.api.model import DRA_DRIVER, Finding
-from hardpoint.cli.cluster.fleet import DRA, list_if_allowed
 from hardpoint.cli.cluster.objects import Object, allocated, containers, dig, name_of, namespace_of, phase
+from hardpoint.cli.cluster.queries import DRA, list_if_allowed
 from hardpoint.cli.doctor.findings import closest, failure, warning
 from hardpoint.clients.kube import ApiError, Client, url
 
@@ -43,7 +43,7 @@ class Claims:
 
 
 async def read_claims(client: Client, pod: Object, gaps: list[str]) -> Claims:
-    listed = await list_if_allowed(client, f"{DRA}/deviceclasses", gaps)
+    listed = await list_if_allowed(client, f"{DRA}/deviceclasses", gaps=gaps)
     classes = None if listed is None else {name_of(device_class): device_class for device_class in listed}
     claims = Claims()
     for device_class in listed or ():

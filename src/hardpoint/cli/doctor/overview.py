@@ -5,13 +5,10 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from hardpoint._util.errors import HardpointError
-from hardpoint.api.model import DRA_DRIVER, Finding
-from hardpoint.cli.cluster.fleet import DRA, Fleet, list_if_allowed
-from hardpoint.cli.cluster.objects import (
-    Object,
-    annotations_of,
-    is_ready,
-)
+from hardpoint.api.model import Finding
+from hardpoint.cli.cluster.fleet import Fleet
+from hardpoint.cli.cluster.objects import Object, annotations_of, is_ready
+from hardpoint.cli.cluster.queries import our_slices
 from hardpoint.cli.cluster.usage import Usage, in_cluster, offered
 from hardpoint.cli.doctor import agent_pods, local
 from hardpoint.cli.doctor.agent import check_agent, check_config
@@ -59,14 +56,13 @@ async def check_everything(scope: Scope, listen: str) -> list[Finding]:
 async def _check_this_node(scope: Scope) -> list[Finding]:
     report = await report_here(scope.config)
     findings = await local.check_registration(report, scope.options)
-    report = replace(report, unready=[finding.cause for finding in findings if finding.level == "failure"])
+    report = replace(report, unready=[finding.cause for finding in failures(findings)])
     findings += local.check_audit_log(report, scope.options.host_root)
     node = slices = None
     try:
         async with scope.connect() as client:
             node = await client.get(url("/api/v1/nodes/{}", scope.node_name))
-            ours = f"spec.driver={DRA_DRIVER},spec.nodeName={scope.node_name}"
-            slices = await list_if_allowed(client, f"{DRA}/resourceslices", [], fieldSelector=ours)
+            slices = await our_slices(client, scope.node_name)
             if needs_webhook(report.capacity):
                 findings.append(await check_webhook(client, client.namespace))
     except NoClusterError:
@@ -89,9 +85,8 @@ async def _check_cluster(scope: Scope) -> list[Finding]:
         fleet = await scope.read_fleet(client)
         usage = in_cluster(fleet)
         findings = list(agent_pods.check_installed(fleet))
-        findings += across_nodes(
-            {node: check_fleet_node(node, fleet, usage[node]) for node in fleet.nodes}, fleet
-        )
+        by_node = {node: check_fleet_node(node, fleet, usage[node]) for node in fleet.nodes}
+        findings += across_nodes(by_node, fleet)
         if needs_webhook(offered(usage)):
             findings.append(await check_webhook(client, client.namespace))
         findings += await check_policy(client, fleet)
@@ -113,8 +108,8 @@ def check_fleet_node(node: str, fleet: Fleet, resources: Mapping[str, Usage]) ->
         if not failures(agent_findings):  # While the agent is down, nothing is allocatable.
             yield from _check_without_report(fleet.nodes[node], resources)
         return
-    slices_unread = any("resourceslices" in gap for gap in fleet.gaps)
-    yield from check_node(report, fleet.nodes[node], None if slices_unread else fleet.slices_by_node[node])
+    slices = None if fleet.slices is None else fleet.slices_by_node[node]
+    yield from check_node(report, fleet.nodes[node], slices)
     yield from check_agent(report)
 
 

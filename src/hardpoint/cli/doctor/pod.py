@@ -5,17 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from hardpoint.agent.report import Report
 from hardpoint.api.model import EMPTY, Finding
 from hardpoint.api.provider import Provider
-from hardpoint.cli.cluster.agents import pods_in
-from hardpoint.cli.cluster.fleet import (
-    UNFINISHED,
-    Fleet,
-    Progress,
-    fetch_reports,
-    list_if_allowed,
-    no_progress,
-    read_fleet,
-    warning_events,
-)
+from hardpoint.cli.cluster.fleet import Fleet, Progress, no_progress, read_fleet
 from hardpoint.cli.cluster.objects import (
     Object,
     asks_for_devices,
@@ -23,6 +13,8 @@ from hardpoint.cli.cluster.objects import (
     namespace_of,
     selects,
 )
+from hardpoint.cli.cluster.queries import UNFINISHED, list_if_allowed, pod_path, pods_in, warning_events
+from hardpoint.cli.cluster.reports import fetch_reports
 from hardpoint.cli.cluster.usage import in_cluster
 from hardpoint.cli.doctor import seccomp
 from hardpoint.cli.doctor.claims import read_claims
@@ -37,7 +29,7 @@ from hardpoint.cli.doctor.provider_checks import ask_providers, summarise_for_pr
 from hardpoint.cli.doctor.scheduled import ScheduledPod
 from hardpoint.cli.doctor.unscheduled import explain_unscheduled
 from hardpoint.cli.doctor.workloads import cannot_create
-from hardpoint.clients.kube import Client, url
+from hardpoint.clients.kube import Client
 from hardpoint.webhook import diagnosis
 
 LocalReports = Mapping[str, Callable[[], Awaitable[Report]]]  # By the node's name.
@@ -52,7 +44,7 @@ async def explain_pod(
     progress: Progress = no_progress,
 ) -> list[Finding]:
     """`local_reports` has the node that this runs on, for when its agent is no pod. Raises ApiError."""
-    pod = await client.find(url("/api/v1/namespaces/{}/pods/{}", namespace, name))
+    pod = await client.find(pod_path(namespace, name))
     if pod is None:
         return await _explain_absent_pod(client, namespace, name)
     if not asks_for_devices(pod):
@@ -92,12 +84,13 @@ async def _neighbours(client: Client, fleet: Fleet, namespace: str) -> list[Obje
     """A tenant cannot list all pods, but can list these."""
     if fleet.pods is not None:
         return [pod for pod in fleet.pods if namespace_of(pod) == namespace]
-    return await list_if_allowed(client, pods_in(namespace), [], fieldSelector=UNFINISHED) or []
+    return await list_if_allowed(client, pods_in(namespace), selector=UNFINISHED) or []
 
 
 async def _explain_absent_pod(client: Client, namespace: str, name: str) -> list[Finding]:
     """A pod that the webhook's absence keeps out leaves a trace only on its controller."""
-    names = list(map(name_of, await list_if_allowed(client, pods_in(namespace), []) or ()))
+    pods = await list_if_allowed(client, pods_in(namespace))
+    names = [name_of(pod) for pod in pods or ()]
     generated = [other for other in names if other.startswith(f"{name}-")]
     near = generated[0] if generated else closest(name, names)
     remedy = f"Try --pod {namespace}/{near}." if near else f"See `kubectl -n {namespace} get pods`."

@@ -4,13 +4,15 @@ import re
 
 from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.agents import agent_in
-from hardpoint.cli.cluster.fleet import Fleet, list_if_allowed
+from hardpoint.cli.cluster.fleet import Fleet
 from hardpoint.cli.cluster.objects import Object, name_of, namespace_of
+from hardpoint.cli.cluster.queries import list_if_allowed
 from hardpoint.cli.doctor.findings import failure, ok, warning
 from hardpoint.clients.kube import Client
 from hardpoint.core.names import abridged
 
-_ADMISSION = "/apis/admissionregistration.k8s.io/v1"
+_POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
+_BINDINGS = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
 _POLICY = "hardpoint-agent-nodes"
 _USER_TEST = re.compile(r'username\.(startsWith|matches)\("([^"]*)"\)')
 
@@ -21,12 +23,9 @@ async def check_policy(client: Client, fleet: Fleet) -> list[Finding]:
         return []
     # kustomize may have given the name a prefix or a suffix.
     policies = await list_if_allowed(
-        client,
-        f"{_ADMISSION}/validatingadmissionpolicies",
-        fleet.gaps,
-        lambda found: _POLICY in name_of(found),
+        client, _POLICIES, lambda found: _POLICY in name_of(found), gaps=fleet.gaps
     )
-    bindings = await list_if_allowed(client, f"{_ADMISSION}/validatingadmissionpolicybindings", fleet.gaps)
+    bindings = await list_if_allowed(client, _BINDINGS, gaps=fleet.gaps)
     if policies is None or bindings is None:
         return []
     if not policies:

@@ -5,7 +5,8 @@ The feature DRAExtendedResource lets a plain limit be served through DRA.
 """
 
 from hardpoint.api.model import Finding
-from hardpoint.cli.cluster.fleet import DRA, Fleet
+from hardpoint.cli.cluster.fleet import Fleet
+from hardpoint.cli.cluster.queries import DRA
 from hardpoint.cli.cluster.usage import ClusterUsage
 from hardpoint.cli.doctor.findings import warning
 from hardpoint.clients.kube import ApiError, Client

@@ -4,10 +4,7 @@ from collections.abc import Iterator
 
 from hardpoint.agent.report import Report
 from hardpoint.api.model import Finding, dra_device_name
-from hardpoint.cli.cluster.fleet import (
-    Fleet,
-    last_seen,
-)
+from hardpoint.cli.cluster.fleet import Fleet
 from hardpoint.cli.cluster.objects import (
     Object,
     amounts,
@@ -21,6 +18,7 @@ from hardpoint.cli.cluster.objects import (
     requested,
     was_refused,
 )
+from hardpoint.cli.cluster.queries import last_seen
 from hardpoint.cli.cluster.usage import ClusterUsage, Holder, Usage, on_node
 from hardpoint.cli.doctor.absence import misnamed
 from hardpoint.cli.doctor.agent import agent_faults

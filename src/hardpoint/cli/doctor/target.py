@@ -3,13 +3,14 @@
 from hardpoint._util.errors import ConfigError
 from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.objects import Object, full_name, is_ready, name_of, namespace_of, phase
-from hardpoint.cli.doctor.findings import failure, ok
+from hardpoint.cli.cluster.queries import pod_path
+from hardpoint.cli.doctor.findings import failure, failures, ok
 from hardpoint.cli.doctor.pod import LocalReports, explain_pod
 from hardpoint.cli.doctor.scheduled import explain_from_node
 from hardpoint.cli.doctor.workloads import ControllerKind, check_controllers, controller_kind, pods_of
 from hardpoint.cli.scope import Scope, report_here
 from hardpoint.clients.credentials import NoClusterError
-from hardpoint.clients.kube import ApiError, Client, url
+from hardpoint.clients.kube import ApiError, Client
 from hardpoint.core.names import abridged
 
 _POD_WORDS = ("po", "pod", "pods")
@@ -17,13 +18,13 @@ _POD_WORDS = ("po", "pod", "pods")
 
 async def check_target(scope: Scope, prefix: str, name: str) -> list[Finding]:
     """`prefix` is what came before the slash. On a node that cannot read pods, this tells what one holds."""
-    names_a_kind = prefix in _POD_WORDS or controller_kind(prefix) is not None
+    kind = controller_kind(prefix)
+    names_a_kind = prefix in _POD_WORDS or kind is not None
     namespace = scope.namespace if names_a_kind else prefix or scope.namespace
     try:
         async with scope.connect() as client:
             if names_a_kind and not namespace and await _pod_exists(client, prefix, name):
                 return await _explain(scope, client, prefix, name)  # A namespace is called `job`, say.
-            kind = controller_kind(prefix)
             if scope.all_namespaces and not namespace:
                 namespace = await _find_namespace(client, kind, name)
             namespace = namespace or client.namespace
@@ -31,7 +32,7 @@ async def check_target(scope: Scope, prefix: str, name: str) -> list[Finding]:
                 return await _explain_controller(scope, client, kind, namespace, name)
             return await _explain(scope, client, namespace, name)
     except (ApiError, NoClusterError) as error:
-        if not scope.on_node or controller_kind(prefix):
+        if not scope.on_node or kind:
             raise
         forbidden = isinstance(error, ApiError) and error.status == 403
         why = "this role cannot read pods" if forbidden else str(error)
@@ -47,7 +48,7 @@ async def _explain(scope: Scope, client: Client, namespace: str, name: str) -> l
 
 async def _pod_exists(client: Client, namespace: str, name: str) -> bool:
     try:
-        return await client.find(url("/api/v1/namespaces/{}/pods/{}", namespace, name)) is not None
+        return await client.find(pod_path(namespace, name)) is not None
     except ApiError as error:
         if error.status != 403:
             raise
@@ -76,8 +77,7 @@ async def _explain_controller(
     pods = await pods_of(client, controller)
     if not pods:
         remedy = f"See `kubectl -n {namespace} describe {kind.kind.lower()} {name}`."
-        has_cause = any(finding.level == "failure" for finding in findings)
-        return findings if has_cause else [*findings, failure(subject, "has no pod", remedy)]
+        return findings if failures(findings) else [*findings, failure(subject, "has no pod", remedy)]
     pod = max(pods, key=_interest)
     findings.append(ok(subject, f"has {abridged(list(map(name_of, pods)))}; this is about {name_of(pod)}"))
     return findings + await _explain(scope, client, namespace, name_of(pod))

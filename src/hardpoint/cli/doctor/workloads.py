@@ -1,11 +1,10 @@
 """Pods that the cluster has refused or left waiting, and the controllers that they belong to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hardpoint.api.model import Finding
-from hardpoint.cli.cluster.agents import pods_in
-from hardpoint.cli.cluster.fleet import Fleet, lacks_pods, list_if_allowed, warning_events
+from hardpoint.cli.cluster.fleet import Fleet, lacks_pods
 from hardpoint.cli.cluster.objects import (
     Object,
     asks_for_devices,
@@ -21,6 +20,7 @@ from hardpoint.cli.cluster.objects import (
     phase,
     was_refused,
 )
+from hardpoint.cli.cluster.queries import list_if_allowed, pods_in, warning_events
 from hardpoint.cli.doctor.findings import failure, warning
 from hardpoint.clients.kube import ApiError, Client, url
 from hardpoint.core.names import abridged
@@ -74,7 +74,7 @@ async def check_workloads(client: Client, fleet: Fleet, namespace: str) -> list[
     findings = list(_check_waiting([pod for pod in pods if asks_for_devices(pod)]))
     selector = "status.phase=Failed" + (f",spec.nodeName={fleet.only_node}" if fleet.only_node else "")
     path = pods_in(namespace) if namespace else "/api/v1/pods"
-    failed = await list_if_allowed(client, path, fleet.gaps, was_refused, fieldSelector=selector)
+    failed = await list_if_allowed(client, path, was_refused, gaps=fleet.gaps, selector=selector)
     findings += _check_refused([pod for pod in failed or () if asks_for_devices(pod)], pods)
     if not fleet.only_node:
         findings += await check_controllers(client, namespace)
@@ -155,11 +155,11 @@ async def _find_controller(
         return None
 
 
-def _is_short(kind: str, controller: Mapping[str, Object]) -> bool:
+def _is_short(kind: str, controller: Object) -> bool:
     """An Event stays for an hour after its cause is put right."""
     status = controller.get("status") or {}
     if kind == "DaemonSet":
-        return lacks_pods(dict(controller))
+        return lacks_pods(controller)
     if kind == "Job":
         return not status.get("active") and not status.get("conditions")
     return bool(status.get("replicas", 0) < controller["spec"].get("replicas", 1))

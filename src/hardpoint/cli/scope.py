@@ -106,12 +106,10 @@ def _with_lost_devices(report: Report) -> Report:
             continue
         served = resources.get(name, Served(holds[0].api))
         present = {id for replicas in served.replicas for id in replicas.ids}
-        lost = [
-            Replicas(
-                [id], f"lost: {why}", kind=Kind.LOST, name=report.unlisted.get(f"{name}/{id}", unnamed(id))
-            )
-            for id in sorted({hold.id for hold in holds} - present)
-        ]
+        lost = []
+        for id in sorted({hold.id for hold in holds} - present):
+            known_as = report.unlisted.get(f"{name}/{id}", unnamed(id))
+            lost.append(Replicas([id], f"lost: {why}", kind=Kind.LOST, name=known_as))
         if lost and not served.left_to:
             resources[name] = replace(served, replicas=[*served.replicas, *lost])
     return replace(report, resources=resources)

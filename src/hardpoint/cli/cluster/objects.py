@@ -100,6 +100,11 @@ def condition(item: Object, kind: str) -> Object:
     return next((found for found in conditions if found["type"] == kind), {})
 
 
+def reason_and_message(state: Object) -> str:
+    """As much as a condition, or the state of a container, has of the two."""
+    return ": ".join(filter(None, (state.get("reason"), state.get("message"))))
+
+
 def is_ready(item: Object) -> bool:
     return condition(item, "Ready").get("status") == "True"
 
@@ -189,9 +194,9 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
     for field in ("key", "effect"):
         if toleration.get(field) and toleration[field] != taint[field]:
             return False
-    return toleration.get("operator") == "Exists" or bool(
-        toleration.get("value", "") == taint.get("value", "")
-    )
+    if toleration.get("operator") == "Exists":
+        return True
+    return bool(toleration.get("value", "") == taint.get("value", ""))
 
 
 def allocated(claim: Object) -> list[Object]:

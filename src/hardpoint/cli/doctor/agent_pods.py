@@ -21,9 +21,10 @@ from hardpoint.cli.cluster.objects import (
     missing_labels,
     name_of,
     namespace_of,
+    reason_and_message,
     untolerated,
 )
-from hardpoint.cli.doctor.findings import IN_AGENT, NODE, failure, warning
+from hardpoint.cli.doctor.findings import IN_AGENT, NODE, describe_command, failure, logs_command, warning
 from hardpoint.controllers.node.facts import served_resources
 from hardpoint.core.names import abridged
 
@@ -70,9 +71,8 @@ def check_agent_pods(fleet: Fleet, node: str) -> Iterator[Finding]:
         if installed and node not in fleet.reports:
             yield _explain_no_pod(fleet, fleet.nodes[node])
     elif node not in fleet.reports or len(pods) > 1:
-        yield from _check_silent_pods(
-            fleet, node, [pod for pod in pods if full_name(pod) not in fleet.answered]
-        )
+        silent = [pod for pod in pods if full_name(pod) not in fleet.answered]
+        yield from _check_silent_pods(fleet, node, silent)
 
 
 def _check_silent_pods(fleet: Fleet, node: str, pods: list[Object]) -> Iterator[Finding]:
@@ -95,12 +95,11 @@ def _explain_unready(fleet: Fleet, pod: Object) -> Finding:
         remedy = "Raise its memory limit: a replaced plugin's is too low."
         return failure("agent", f"{full_name(pod)} is not ready: it ran out of memory", remedy)
     waiting = dig(status, "state", "waiting") or condition(pod, "PodScheduled")
-    why = ": ".join(filter(None, (waiting.get("reason"), waiting.get("message")))) or "see its log"
+    why = reason_and_message(waiting) or "see its log"
     last_words = (last_run.get("message") or "").strip()
     if last_words:
         why += f"; it last said: {last_words.splitlines()[-1]}"
-    kubectl = f"kubectl -n {namespace_of(pod)}"
-    remedy = f"See `{kubectl} describe pod {name_of(pod)}` and `{kubectl} logs {name_of(pod)}`."
+    remedy = f"See {describe_command(pod)} and {logs_command(pod)}."
     return failure("agent", f"{full_name(pod)} is not ready: {why}", remedy)
 
 

@@ -123,10 +123,9 @@ class _Archive:
             member.type = tarfile.FIFOTYPE
             device = Host(self._root or "/").stat(path)
             if device and stat.S_IFMT(device.st_mode) in _DEVICES:
-                numbers = f"{os.major(device.st_rdev)}:{os.minor(device.st_rdev)}"
-                self._add_file(
-                    NUMBERS + path, f"{_DEVICES[stat.S_IFMT(device.st_mode)]} {numbers}\n".encode()
-                )
+                letter = _DEVICES[stat.S_IFMT(device.st_mode)]
+                numbers = f"{letter} {os.major(device.st_rdev)}:{os.minor(device.st_rdev)}\n"
+                self._add_file(NUMBERS + path, numbers.encode())
         elif _OF_NAMESPACE.fullmatch(path):
             self._namespaces.setdefault(status.st_ino, []).append(path)
         self._members[path] = member, b""
@@ -137,7 +136,8 @@ class _Archive:
             for path in others:
                 member, content = self._members[path]
                 member.type, member.linkname = tarfile.LNKTYPE, first[1:]
-                self._members[first] = self._members[first][0], self._members[first][1] or content
+                target, target_content = self._members[first]
+                self._members[first] = target, target_content or content
                 self._members[path] = member, b""
 
     def pack(self) -> bytes:

@@ -53,9 +53,8 @@ def with_names(finding: Finding, node: str, agent: Object | None = None) -> Find
     """Puts the names of a node and of its agent's pod in the remedy."""
     names = {NODE: node, IN_AGENT: "", AGENT_LOG: "the agent's log"}
     if agent:
-        kubectl = f"kubectl -n {namespace_of(agent)}"
-        names[IN_AGENT] = f"{kubectl} exec {name_of(agent)} -- "
-        names[AGENT_LOG] = f"the agent's log (`{kubectl} logs {name_of(agent)}`)"
+        names[IN_AGENT] = f"kubectl -n {namespace_of(agent)} exec {name_of(agent)} -- "
+        names[AGENT_LOG] = f"the agent's log ({logs_command(agent)})"
     remedy = finding.remedy
     for placeholder, name in names.items():
         remedy = remedy.replace(placeholder, name)
@@ -96,3 +95,11 @@ def lower_first(sentence: str) -> str:
 
 def describe_command(pod: Object) -> str:
     return f"`kubectl -n {namespace_of(pod)} describe pod {name_of(pod)}`"
+
+
+def logs_command(pod: Object) -> str:
+    return f"`kubectl -n {namespace_of(pod)} logs {name_of(pod)}`"
+
+
+def delete_command(namespace: str, pod: str) -> str:
+    return f"`kubectl -n {namespace} delete pod {pod}`"

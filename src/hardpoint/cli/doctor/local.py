@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hardpoint._util.aio import in_daemon_thread
 from hardpoint._util.errors import HardpointError
 from hardpoint.agent.report import Report
-from hardpoint.api.model import DRA_DRIVER, Finding
+from hardpoint.api.model import DRA_DRIVER, Api, Finding
 from hardpoint.cli.doctor.agent import OBSERVING, left_to_plugin
 from hardpoint.cli.doctor.findings import failure, ok, warning
 from hardpoint.cli.doctor.runtime import SELINUX_REMEDY, kubelet_is_unreachable
@@ -74,14 +74,17 @@ class _Registrations:
         for name, served in self._report.resources.items():
             if served.left_to:
                 yield left_to_plugin(name, served.left_to)
-            elif served.healthy:
-                fault = self._check_driver(name) if served.api == "dra" else self._check_plugin(name)
-                if fault is None:
-                    working.append(name)
-                elif fault.remedy.startswith(_START_AGENT):
-                    unserved.append(fault)
-                else:
-                    yield fault
+            if served.left_to or not served.healthy:
+                continue
+            absence = self._check_for_agent(name, served.api)
+            if absence:
+                unserved.append(absence)
+                continue
+            fault = None if served.api == "dra" else self._check_plugin(name)
+            if fault:
+                yield fault
+            else:
+                working.append(name)
         if unserved:  # They have one cause, which is that no agent runs.
             yield replace(unserved[0], subject=", ".join(fault.subject for fault in unserved))
         unknown = self._allocatable.keys() - self._report.resources.keys() - self._report.missing.keys()
@@ -94,17 +97,23 @@ class _Registrations:
     def _plugin_answers(self, name: str) -> bool:
         return any(map(answers, self._directory.siblings(name)))
 
-    def _check_driver(self, name: str) -> Finding | None:
+    def _check_for_agent(self, name: str, api: Api) -> Finding | None:
+        """A failure if nothing at all serves this resource."""
         if self._driver_answers:
             return None
-        cause = f"not registered: no {DRA_DRIVER} socket answers in {self._registry}"
-        return failure(name, cause, _START_AGENT)
+        if api == "dra":
+            cause = f"not registered: no {DRA_DRIVER} socket answers in {self._registry}"
+            return failure(name, cause, _START_AGENT)
+        if self._plugin_answers(name) or self._allocatable.get(name):
+            return None
+        cause = f"not registered: no agent serves it in {self._directory.path}"
+        return failure(name, cause, f"{_START_AGENT} {_SAME_CONFIG}")
 
     def _check_plugin(self, name: str) -> Finding | None:
         found = self._report.resources[name].healthy
         listed = self._allocatable.get(name, set())
         if not self._plugin_answers(name):
-            return self._explain_no_plugin(name)
+            return self._explain_other_server(name)
         if not listed:
             cause = "the agent is running, but the kubelet has no healthy device from it"
             remedy = "Read the agent's log, and run this command in its pod to see as it does."
@@ -116,14 +125,11 @@ class _Registrations:
             return warning(name, cause, _SAME_CONFIG)
         return None
 
-    def _explain_no_plugin(self, name: str) -> Finding:
+    def _explain_other_server(self, name: str) -> Finding:
         if self._allocatable.get(name):
             remedy = "Remove it before hardpoint starts."
             return warning(name, "served by a plugin that is not hardpoint", remedy)
-        if self._driver_answers:
-            return warning(name, "not on the device plugin API; the agent may serve it by DRA", _SAME_CONFIG)
-        cause = f"not registered: no agent serves it in {self._directory.path}"
-        return failure(name, cause, f"{_START_AGENT} {_SAME_CONFIG}")
+        return warning(name, "not on the device plugin API; the agent may serve it by DRA", _SAME_CONFIG)
 
 
 def check_audit_log(report: Report, host_root: str) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from hardpoint.cli.cluster.objects import Object
 from hardpoint.cli.cluster.usage import Holder, Problem, Usage, on_node
 from hardpoint.cli.doctor.findings import (
     NODE,
+    delete_command,
     failure,
     faults,
     lower_first,
@@ -136,7 +137,7 @@ def _cordon_named_in(text: str) -> str:
 
 
 def stale_remedy(holder: Holder, served: Served | None) -> str:
-    remedy = f"Restart the container, or run `kubectl -n {holder.namespace} delete pod {holder.pod}`."
+    remedy = f"Restart the container, or run {delete_command(holder.namespace, holder.pod)}."
     if served and served.recovery != "none":
         return f"{remedy} If recovery does not do that soon, the pod's Events say why."
     return f"{remedy} `recovery: restart` in the config does that for you."

@@ -15,6 +15,7 @@ from hardpoint.cli.cluster.objects import (
     name_of,
     namespace_of,
     phase,
+    reason_and_message,
     requested,
     was_refused,
 )
@@ -26,6 +27,7 @@ from hardpoint.cli.doctor.agent_pods import check_agent_pods
 from hardpoint.cli.doctor.claims import Claims
 from hardpoint.cli.doctor.findings import (
     across_nodes,
+    delete_command,
     describe_command,
     failure,
     failures,
@@ -96,10 +98,8 @@ class ScheduledPod:
         for event in self._events:
             if event.get("reason") in _FAULT_EVENTS and last_seen(event) >= last_start:
                 cause = f"{event['reason']} at {last_seen(event)}: {event.get('message')}"
-                delete = f"kubectl -n {namespace_of(self._pod)} delete pod {name_of(self._pod)}"
-                yield failure(
-                    self._subject, cause, f"Once the device on {self._node} is back, run `{delete}`."
-                )
+                delete = delete_command(namespace_of(self._pod), name_of(self._pod))
+                yield failure(self._subject, cause, f"Once the device on {self._node} is back, run {delete}.")
                 return
 
     def _check_kubelets_health(self) -> Iterator[Finding]:
@@ -130,8 +130,9 @@ class ScheduledPod:
             waiting = dig(status, "state", "waiting")
             if waiting and waiting.get("reason") not in _STARTING:
                 any_blocked = True
-                cause = ": ".join(filter(None, (waiting.get("reason"), waiting.get("message"))))
-                yield failure(f"container {status['name']}", f"is not running: {cause}", remedy)
+                yield failure(
+                    f"container {status['name']}", f"is not running: {reason_and_message(waiting)}", remedy
+                )
         if any_blocked or phase(self._pod) != "Pending":
             return
         events = [event for event in self._events if event.get("reason") != "FailedScheduling"]

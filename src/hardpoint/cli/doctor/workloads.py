@@ -21,7 +21,7 @@ from hardpoint.cli.cluster.objects import (
     was_refused,
 )
 from hardpoint.cli.cluster.queries import list_if_allowed, pods_in, warning_events
-from hardpoint.cli.doctor.findings import failure, warning
+from hardpoint.cli.doctor.findings import delete_command, failure, warning
 from hardpoint.clients.kube import ApiError, Client, url
 from hardpoint.core.names import abridged
 
@@ -105,15 +105,12 @@ def _check_refused(refused: list[Object], unfinished: list[Object]) -> Iterator[
     stranded = [pod for pod in refused if controller_of(pod).get("uid") not in running]
     if stranded:
         cause = f"refused by their kubelets, which is final: {abridged(list(map(full_name, stranded)))}"
-        remedy = f"Delete them, as with {_delete_command(stranded[0])}, and run such pods under a controller."
-        yield failure("pods", cause, remedy)
+        delete = delete_command(namespace_of(stranded[0]), name_of(stranded[0]))
+        yield failure("pods", cause, f"Delete them, as with {delete}, and run such pods under a controller.")
     if replaced:
         cause = f"refused by their kubelets, and since replaced: {abridged(list(map(full_name, replaced)))}"
-        yield warning("pods", cause, f"Delete them, as with {_delete_command(replaced[0])}.")
-
-
-def _delete_command(pod: Object) -> str:
-    return f"`kubectl -n {namespace_of(pod)} delete pod {name_of(pod)}`"
+        delete = delete_command(namespace_of(replaced[0]), name_of(replaced[0]))
+        yield warning("pods", cause, f"Delete them, as with {delete}.")
 
 
 async def check_controllers(client: Client, namespace: str, name: str = "") -> list[Finding]:
@@ -168,7 +165,9 @@ def _is_short(kind: str, controller: Object) -> bool:
 def check_rolling_update(pod: Object, others: list[Object]) -> Iterator[Finding]:
     """`others` hold what this Pending pod asks for. A rolling update ends no old pod until a new one runs."""
     deployment = _deployment_of(pod)
-    for other in others if deployment else ():
+    if not deployment:
+        return
+    for other in others:
         is_sibling = namespace_of(other) == namespace_of(pod) and _deployment_of(other) == deployment
         is_older = controller_of(other).get("name") != controller_of(pod)["name"]
         if is_sibling and is_older and "deletionTimestamp" not in other["metadata"]:

@@ -114,7 +114,10 @@ async def test_a_reboot_with_no_nitro_pool_and_no_sgx_files(host, start):
         host.remove(f"/dev/{name}")
     agent = await start()
     assert missing(agent, NITRO) > 0 and missing(agent, ENCLAVE) == 110
-    assert "pool" in reported(agent.port, "shortfalls")[NITRO]["why"]
+    shortfalls = reported(agent.port, "shortfalls")
+    assert "pool" in shortfalls[NITRO]["why"]
+    assert (shortfalls[NITRO]["reason"], shortfalls[ENCLAVE]["reason"]) == ("Unusable", "NotFound")
+    assert NITRO in reported(agent.port, "diagnosed")
 
 
 @pytest.mark.parametrize("slots", ["", "maxEnclaves: auto,"])

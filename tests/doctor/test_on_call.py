@@ -8,6 +8,7 @@ import yaml
 
 from hardpoint.agent.report import Replicas, Report, Served
 from hardpoint.api.conditions import Kind
+from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.fleet import read_fleet
 from hardpoint.cli.cluster.reports import fetch_reports
 from hardpoint.cli.cluster.usage import in_cluster
@@ -18,8 +19,7 @@ from hardpoint.cli.doctor.runtime import check_cdi
 from hardpoint.cli.doctor.workloads import check_controllers, check_workloads
 from hardpoint.cli.status.gathering import narrow, status_of_fleet
 from hardpoint.core.allocations import Holder
-from hardpoint.core.baselines import UNCONFIGURED
-from hardpoint.core.snapshot import Fault, Shortfall
+from hardpoint.core.snapshot import Fault, NodeWarning, Shortfall, ShortfallReason, WarningReason
 from hardpoint.testing.usb_host import plug
 from tests.doctor.cluster import LABELS, ON_THE_HOST, Cluster
 from tests.doctor.test_from_a_laptop import FUSE, fuse
@@ -133,7 +133,7 @@ def test_refused_and_waiting_pods_and_controllers_that_cannot_create_them(cluste
 
 
 def test_a_misspelt_expectation_is_not_blamed_on_the_hardware(cluster):
-    shortfalls = {"devic.es/zigbe": Shortfall(0, 1, UNCONFIGURED, expected=True)}
+    shortfalls = {"devic.es/zigbe": Shortfall(0, 1, ShortfallReason.UNCONFIGURED, "why", expected=True)}
     cluster.node("a", report=Report(shortfalls=shortfalls))
     (finding,) = node_faults(cluster)
     assert finding.remedy == "Add an entry for devic.es/zigbe to the config, or correct its `expect`."
@@ -216,7 +216,8 @@ def test_recovery_is_advised_only_while_it_is_off(cluster, recovery, advised):
 
 
 def test_missing_hardware_from_a_laptop(cluster):
-    report = Report(shortfalls={FUSE: Shortfall(0, 1, "nothing matches /dev/fuse")}, holds_known=True)
+    shortfall = Shortfall(0, 1, ShortfallReason.NOT_FOUND, "nothing matches /dev/fuse")
+    report = Report(shortfalls={FUSE: shortfall}, holds_known=True)
     cluster.node("a", {FUSE: 0}, report=report)
     cluster.pod("p", {FUSE: 1})
     (finding,) = node_faults(cluster)
@@ -224,6 +225,28 @@ def test_missing_hardware_from_a_laptop(cluster):
     assert finding.cause in cluster.explain()
     (node,) = narrow(status_of_fleet(fleet_of(cluster)), [], "", trouble=True).nodes
     assert [f"on a: {usage.missing}" for usage in node.resources] == [finding.cause]
+
+
+@pytest.mark.parametrize(
+    ("level", "found", "failing"),
+    [("failure", 0, ["check"]), ("failure", 1, ["check", FUSE]), ("warning", 0, [FUSE])],
+)
+def test_only_a_failed_check_stands_in_for_hardware_that_is_all_missing(cluster, level, found, failing):
+    report = Report(
+        shortfalls={FUSE: Shortfall(found, 2, ShortfallReason.NOT_FOUND, "it is away")},
+        findings=[Finding(level, "check", "the driver is old, and it is away", "Mend it.")],
+        diagnosed=[FUSE] if level == "failure" else [],
+    )
+    cluster.node("a", report=report)
+    assert [finding.subject for finding in node_faults(cluster) if finding.level == "failure"] == failing
+
+
+def test_the_remedy_for_a_cordon_names_its_annotation(cluster):
+    stray = NodeWarning(WarningReason.CORDON, "cordon: it is not valid", "cordon.hardpoint/by.hand")
+    cluster.node("a", report=Report(warnings=[stray]))
+    (finding,) = node_faults(cluster)
+    assert (finding.subject, finding.cause) == ("cordon", "on a: it is not valid")
+    assert f"`hardpoint uncordon a {stray.subject}`" in finding.remedy
 
 
 def test_kubectls_ways_to_say_things(tmp_path):

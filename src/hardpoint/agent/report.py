@@ -32,6 +32,8 @@ from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, connect_er
 from hardpoint.linux.devfs import device_files
 from hardpoint.linux.host import Host
 
+SCAN_REMEDY = "Check that the host's /dev, /sys and /proc can be read."
+
 _FRESH_SECONDS = 1
 _BUSY_SECONDS = 5
 
@@ -107,6 +109,7 @@ class Report(_Fields, frozen=True):
     shortfalls: dict[str, Shortfall] = {}
     warnings: list[NodeWarning] = []
     findings: list[Finding] = []  # the providers' own
+    diagnosed: list[str] = []  # the resources of each provider that has a failure among those
     traits: dict[str, int] = {}  # for their checks of a pod
     unready: list[str] = []
     config_refusal: str = ""  # why the agent runs on an earlier config than its file has
@@ -125,7 +128,7 @@ class Report(_Fields, frozen=True):
     declarations: dict[str, Declaration] = {}  # by section, for a doctor that lacks a provider's package
 
     def modes(self, path: str) -> dict[str, File]:
-        """Of the device files that a grant of this path gives."""
+        """The mode and the owner of each device file that a grant of this path gives."""
         return {file: self.files[file] for file in self.directories.get(path, [path]) if file in self.files}
 
 
@@ -136,7 +139,7 @@ def survey(
     unready: list[str],
     config_refusal: str = "",
 ) -> Report:
-    """Blocks."""
+    """This reads the host, and so may block."""
     host = Host(options.host_root, options.state_dir)
     directory = PluginDirectory(options.plugin_directory, options.kubelet_root)
     directory.look()
@@ -149,7 +152,7 @@ def survey(
     unlisted = [
         hold for hold in holds if hold.resource not in offers or hold.id not in offers[hold.resource].devices
     ]
-    root_error = connect_error(socket_path(options.kubelet_root))
+    findings, diagnosed = _checks(providers, snapshot, host)
     return Report(
         resources=resources,
         files=dict(_files(host, paths.union(*directories.values()))),
@@ -164,7 +167,8 @@ def survey(
         missing=dict(snapshot.missing),
         shortfalls=dict(snapshot.shortfalls),
         warnings=list(snapshot.warnings),
-        findings=list(_checks(providers, snapshot, host)),
+        findings=findings,
+        diagnosed=diagnosed,
         traits=_traits(providers, snapshot, host),
         unready=unready,
         config_refusal=config_refusal,
@@ -173,13 +177,7 @@ def survey(
         expected=options.expected,
         cdi_dir=options.cdi_dir,
         missing_seccomp_dir=seccomp.missing_directory(snapshot, options.kubelet_root),
-        kubelet=Kubelet(
-            directory.kubelet_socket,
-            connect_error(directory.kubelet_socket),
-            options.kubelet_root,
-            root_error,
-            host_settings.kubelet_root_in_use(host) if root_error else "",
-        ),
+        kubelet=_kubelet(directory, options.kubelet_root, host),
         containerd=host_settings.containerd(host),
         selinux_type=host_settings.selinux_type(host),
         uid=os.geteuid(),
@@ -189,7 +187,7 @@ def survey(
 
 
 class Reporter:
-    """For the HTTP server's threads. However often it is asked, it surveys once a second at most."""
+    """The HTTP server's threads call this. However often it is asked, it surveys once a second at most."""
 
     def __init__(self, make: Callable[[], Struct]) -> None:
         self._make = make
@@ -197,7 +195,7 @@ class Reporter:
         self._body, self._stale_at = b"", 0.0
 
     def __call__(self) -> tuple[int, bytes]:
-        """The status and the body."""
+        """Gives the status and the body."""
         if not self._lock.acquire(timeout=_BUSY_SECONDS):
             return 503, b"a read of the host hangs\n"
         try:
@@ -207,6 +205,17 @@ class Reporter:
             return 200, self._body
         finally:
             self._lock.release()
+
+
+def _kubelet(directory: PluginDirectory, root: str, host: Host) -> Kubelet:
+    root_error = connect_error(socket_path(root))
+    return Kubelet(
+        plugin_socket=directory.kubelet_socket,
+        plugin_error=connect_error(directory.kubelet_socket),
+        root=root,
+        root_error=root_error,
+        root_in_use=host_settings.kubelet_root_in_use(host) if root_error else "",
+    )
 
 
 def _served(snapshot: Snapshot, offer: Offer, directory: PluginDirectory) -> Served:
@@ -229,20 +238,16 @@ def _served(snapshot: Snapshot, offer: Offer, directory: PluginDirectory) -> Ser
 
 
 def _replicas(snapshot: Snapshot, offer: Offer) -> list[Replicas]:
-    resource, grouped = offer.resource.name, defaultdict(list)
+    grouped = defaultdict(list)
     for device in offer.resource.devices:
-        name = (
-            snapshot.name_of(resource, device.id)
-            if (resource, device.id) in snapshot.held
-            else name_of(device)
-        )
+        key = offer.resource.name, device.id
+        name = snapshot.name_of(*key) if key in snapshot.held else name_of(device)
         grouped[offer.condition(device.id), device.grant.nodes, str(name)].append(device.id)
-    return [
-        Replicas(
-            ids, condition.message, {node.host_path: node.permissions for node in nodes}, condition.kind, name
-        )
-        for (condition, nodes, name), ids in grouped.items()
-    ]
+    replicas = []
+    for (condition, nodes, known_as), ids in grouped.items():
+        files = {node.host_path: node.permissions for node in nodes}
+        replicas.append(Replicas(ids, condition.message, files, condition.kind, known_as))
+    return replicas
 
 
 def _addresses(snapshot: Snapshot) -> dict[str, list[str]]:
@@ -270,7 +275,7 @@ def _files(host: Host, paths: set[str]) -> Iterator[tuple[str, File]]:
         try:
             status = host.stat(path)
         except OSError:
-            continue  # the scan meets the same error, and reports it
+            continue  # The scan meets the same error, and reports it.
         if status and not stat.S_ISDIR(status.st_mode):
             yield path, File(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid)
 
@@ -278,18 +283,34 @@ def _files(host: Host, paths: set[str]) -> Iterator[tuple[str, File]]:
 def _traits(providers: Mapping[str, Provider], snapshot: Snapshot, host: Host) -> dict[str, int]:
     traits: dict[str, int] = {}
     for key in providers.keys() - snapshot.failed:
-        with contextlib.suppress(Exception):  # a trait that is absent is unknown
+        with contextlib.suppress(Exception):  # A trait that is absent counts as unknown.
             traits |= msgspec.convert(providers[key].host_traits(host), dict[str, int])
     return traits
 
 
-def _checks(providers: Mapping[str, Provider], snapshot: Snapshot, host: Host) -> Iterator[Finding]:
+def _checks(
+    providers: Mapping[str, Provider], snapshot: Snapshot, host: Host
+) -> tuple[list[Finding], list[str]]:
+    """Gives the providers' findings, and the resources of those providers that have found a failure."""
+    findings = []
+    diagnosed: set[str] = set()
     for key, provider in providers.items():
         if key in snapshot.failed:
-            continue  # its checks would fail or hang as its scan did
+            continue  # Its checks would fail or hang as its scan did.
         try:
-            for finding in provider.checks(host):  # a struct checks its fields only when it is decoded
-                yield msgspec.convert(msgspec.structs.asdict(finding), Finding)
+            for unchecked in provider.checks(host):  # A struct checks its fields only when it is converted.
+                finding = msgspec.convert(msgspec.structs.asdict(unchecked), Finding)
+                findings.append(finding)
+                if finding.level == "failure":
+                    diagnosed.update(_resources_of(key, provider, snapshot))
         except Exception as error:
             cause = f"the {key} checks failed: {type(error).__name__}: {error}"
-            yield Finding("failure", key, cause, "Check that the host's /dev, /sys and /proc can be read.")
+            findings.append(Finding("failure", key, cause, SCAN_REMEDY))
+    return findings, sorted(diagnosed)
+
+
+def _resources_of(key: str, provider: Provider, snapshot: Snapshot) -> set[str]:
+    """Those that it declares, and those that it has had on this node."""
+    declared = provider.declaration.resources if provider.declaration else ()
+    had = {name for name, baseline in snapshot.baselines.items() if baseline.provider == key}
+    return had | {resource.name for resource in declared}

@@ -14,9 +14,7 @@ from hardpoint.api.model import EMPTY
 from hardpoint.core.allocations import DeviceKey
 from hardpoint.core.catalog import Catalog
 from hardpoint.core.names import some
-from hardpoint.core.snapshot import Baseline, Offer, Shortfall
-
-UNCONFIGURED = "nothing in the config serves it"
+from hardpoint.core.snapshot import Baseline, Offer, Shortfall, ShortfallReason
 
 
 class Expectations(Struct, frozen=True):
@@ -86,16 +84,19 @@ def shortfalls(
     for name, baseline in baselines.items():
         present = _present(catalog.offers.get(name), set(baseline.excused))
         if baseline.provider in catalog.histories and present < baseline.count:
-            found[name] = Shortfall(present, baseline.count, _why_short(name, baseline.provider, catalog))
+            reason, why = _why_short(name, baseline.provider, catalog)
+            found[name] = Shortfall(present, baseline.count, reason, why)
     for name, wanted in expectations.amounts.items() if catalog.ready else ():
         healthy = _healthy(name, catalog, baselines.get(name))
         if healthy is None and (expectations.may_be_foreign or name.startswith("hugepages-")):
             continue
         if healthy is None:
-            found[name] = Shortfall(0, wanted, UNCONFIGURED, expected=True)
+            why = "nothing in the config serves it"
+            found[name] = Shortfall(0, wanted, ShortfallReason.UNCONFIGURED, why, expected=True)
         elif healthy < wanted:
             provider = baselines[name].provider if name in baselines else ""
-            found[name] = Shortfall(healthy, wanted, _why_short(name, provider, catalog), expected=True)
+            reason, why = _why_short(name, provider, catalog)
+            found[name] = Shortfall(healthy, wanted, reason, why, expected=True)
     return found
 
 
@@ -115,12 +116,14 @@ def _healthy(name: str, catalog: Catalog, baseline: Baseline | None) -> int | No
     return 0 if name in catalog.missing or baseline else None
 
 
-def _why_short(name: str, provider: str, catalog: Catalog) -> str:
+def _why_short(name: str, provider: str, catalog: Catalog) -> tuple[ShortfallReason, str]:
     offer = catalog.offers.get(name)
     history = catalog.histories.get(provider)
     if history and history.failure:
-        return history.failure.message
+        return ShortfallReason.SCAN_FAILED, history.failure.message
     if offer and offer.resource.unusable:
-        return offer.resource.unusable
+        return ShortfallReason.UNUSABLE, offer.resource.unusable
     faults = [why.message for why in offer.conditions.values() if why.kind.is_fault] if offer else []
-    return some(faults) or catalog.missing.get(name) or "the scan finds no more"
+    if faults:
+        return ShortfallReason.FAULTY, some(faults)
+    return ShortfallReason.NOT_FOUND, catalog.missing.get(name) or "the scan finds no more"

@@ -191,13 +191,14 @@ class Cordons(Struct, frozen=True):
                 if any(map(hardware.covers, [*stated_hardware(name, device), *last_known_hardware(device)])):
                     yield (name, device.id), None
 
-    def warnings(self, scanned: bool, providers: Collection[str]) -> Iterator[str]:
+    def warnings(self, scanned: bool, providers: Collection[str]) -> Iterator[tuple[str, str]]:
+        """Gives each annotation that has no effect, or not the one that it states, with a message."""
         for key, error in self.errors.items():
             effect = f"{self.by_key[key]} stays cordoned" if key in self.by_key else "it cordons nothing"
-            yield f"cordon: the Node's annotation {key} is not valid, so {effect}: {printable(error)}"
+            yield key, f"cordon: the Node's annotation {key} is not valid, so {effect}: {printable(error)}"
         for key, cordon in self.by_key.items():
             if scanned and self._was_looked_for(cordon, providers) and not self._devices_of(cordon):
-                yield f"cordon: {cordon} is not found, and stays cordoned by {key}: {cordon.message}"
+                yield key, f"cordon: {cordon} is not found, and stays cordoned by {key}: {cordon.message}"
 
     def _was_looked_for(self, cordon: Cordon, providers: Collection[str]) -> bool:
         """A new cordon finds its devices only in each provider's next scan."""

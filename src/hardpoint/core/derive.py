@@ -61,9 +61,9 @@ def _reusing(old: Mapping[str, T], new: Mapping[str, T]) -> Mapping[str, T]:
 def _warnings(state: State) -> tuple[NodeWarning, ...]:
     catalog = state.catalog
     texts = state.cordons.warnings(catalog.ready, catalog.providers or ())
-    cordons = [NodeWarning(WarningReason.CORDON, text) for text in texts]
+    cordons = [NodeWarning(WarningReason.CORDON, text, key) for key, text in texts]
     unwritten = [
-        NodeWarning(WarningReason.FILES_NOT_WRITTEN, f"{resource}: {failure}")
+        NodeWarning(WarningReason.FILES_NOT_WRITTEN, f"{resource}: {failure}", resource)
         for resource, failure in state.unwritten.items()
     ]
     return *catalog.warnings, *catalog.overlaps, *cordons, *unwritten

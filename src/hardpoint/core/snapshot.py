@@ -173,6 +173,7 @@ class NodeWarning(Struct, frozen=True):
 
     reason: WarningReason
     message: str
+    subject: str = ""  # The annotation of a cordon, or the resource whose files are not written.
 
     def __str__(self) -> str:
         return self.message
@@ -187,12 +188,21 @@ class Baseline(Struct, frozen=True, omit_defaults=True):
     excused: tuple[str, ...] = ()  # These IDs are out of service, and to lose them lowers the count no more.
 
 
+class ShortfallReason(StrEnum):
+    NOT_FOUND = "NotFound"
+    FAULTY = "Faulty"  # The devices are listed, and their conditions say what is wrong.
+    UNUSABLE = "Unusable"  # Its provider says that no pod could use the resource.
+    SCAN_FAILED = "ScanFailed"
+    UNCONFIGURED = "Unconfigured"  # `expect` names a resource that nothing in the config serves.
+
+
 class Shortfall(Struct, frozen=True):
     """A resource that has fewer devices than it had, or than `expect` asks for."""
 
     found: int
     wanted: int
-    why: str
+    reason: ShortfallReason
+    why: str  # This is for people. Code compares the reason.
     expected: bool = False
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hardpoint.agent.report import Report, Served
+from hardpoint.agent.report import SCAN_REMEDY, Report, Served
 from hardpoint.api.conditions import Kind
 from hardpoint.api.model import Finding
 from hardpoint.cli.cluster.objects import Object
@@ -24,10 +24,8 @@ from hardpoint.cli.doctor.modes import note_restricted_files
 from hardpoint.cli.doctor.node_object import check_node_object
 from hardpoint.cli.doctor.runtime import check_access, check_cdi
 from hardpoint.cli.doctor.seccomp import check_profile_directory
-from hardpoint.core import cordons
-from hardpoint.core.baselines import UNCONFIGURED
 from hardpoint.core.names import abridged, short_id
-from hardpoint.core.snapshot import Shortfall, WarningReason
+from hardpoint.core.snapshot import NodeWarning, Shortfall, ShortfallReason, WarningReason
 
 _DEVICE_REMEDY = "Put that right on the node, where `dmesg` may say more. The agent notices by itself."
 _PROBLEM_REMEDIES = {
@@ -50,29 +48,36 @@ def check_node(report: Report, node: Object | None, slices: list[Object] | None)
 
 def _check_hardware(report: Report) -> Iterator[Finding]:
     yield from report.findings
-    yield from _explain_warnings(report)
+    for reported in report.warnings:
+        if not _repeats_a_check(reported, report):
+            yield _explain_warning(reported)
     for usage in on_node(report).values():
         yield from _check_resource(usage, report)
     if not report.resources and not report.shortfalls and not faults(report.findings):
         yield ok("hardware", "none found, so the agent idles; `hardpoint scan` says what it looked for")
 
 
-def _explain_warnings(report: Report) -> Iterator[Finding]:
-    for reported in report.warnings:
-        text = reported.message
-        subject, _, cause = text.partition(": ")
-        if any((cause or text) in fault.cause for fault in faults(report.findings)):
-            continue  # A provider's own check has said it, with a better remedy.
-        if reported.reason is WarningReason.CORDON:
-            yield warning(subject, cause, _uncordon_remedy(_cordon_named_in(text)))
-        elif reported.reason in (WarningReason.SCAN_FAILED, WarningReason.SCAN_NOT_PERMITTED):
-            yield failure("scan", text, "Check that the host's /dev, /sys and /proc can be read.")
-        elif reported.reason is WarningReason.FILES_NOT_WRITTEN:
-            yield failure(subject, cause, "Let the agent write its --state-dir and its --cdi-dir.")
-        elif reported.reason is WarningReason.NOT_SERVED:
-            yield failure("config", text, "Change the config, and test it with `hardpoint check FILE`.")
-        else:
-            yield warning("scan", text, "Put that right on the node or in the config; no restart is needed.")
+def _explain_warning(reported: NodeWarning) -> Finding:
+    text = reported.message
+    match reported.reason:
+        case WarningReason.CORDON:
+            return warning("cordon", text.removeprefix("cordon: "), _uncordon_remedy(reported.subject))
+        case WarningReason.FILES_NOT_WRITTEN:
+            cause = text.removeprefix(f"{reported.subject}: ")
+            return failure(reported.subject, cause, "Let the agent write its --state-dir and its --cdi-dir.")
+        case WarningReason.SCAN_FAILED | WarningReason.SCAN_NOT_PERMITTED:
+            return failure("scan", text, SCAN_REMEDY)
+        case WarningReason.NOT_SERVED:
+            return failure("config", text, "Change the config, and test it with `hardpoint check FILE`.")
+    return warning("scan", text, "Put that right on the node or in the config; no restart is needed.")
+
+
+def _repeats_a_check(reported: NodeWarning, report: Report) -> bool:
+    """A provider's scan and its checks give plain text, so only the words can show that they are the same."""
+    if reported.reason is not WarningReason.PROVIDER:
+        return False
+    cause = reported.message.partition(": ")[2] or reported.message
+    return any(cause in fault.cause for fault in faults(report.findings))
 
 
 def _check_resource(usage: Usage, report: Report) -> Iterator[Finding]:
@@ -98,16 +103,21 @@ def _check_resource(usage: Usage, report: Report) -> Iterator[Finding]:
         left_out = f"; left out: {report.missing[name]}" if name in report.missing else ""
         yield ok(name, f"{usage.total} healthy{left_out}")
         return
-    why = report.missing.get(name, "nothing was found")
-    if not any(why in finding.cause for finding in report.findings):
+    if name not in report.diagnosed:
+        why = report.missing.get(name, "nothing was found")
         remedy = unmounted_remedy(why) or f"If this node should have some: {lower_first(_DEVICE_REMEDY)}"
         yield warning(name, f"no devices: {why}", remedy)
 
 
 def _is_accounted_for(shortfall: Shortfall, usage: Usage, report: Report) -> bool:
-    """By the devices' own problems, or by a provider's check, which has a better remedy."""
-    is_checked = any(shortfall.why in fault.cause for fault in faults(report.findings))
-    return shortfall.count <= usage.unhealthy or is_checked
+    """Whether the devices' own problems explain it, or a provider's check, which has a better remedy."""
+    if shortfall.count <= usage.unhealthy:
+        return True
+    has_none = not shortfall.found and shortfall.reason in (
+        ShortfallReason.NOT_FOUND,
+        ShortfallReason.UNUSABLE,
+    )
+    return has_none and usage.name in report.diagnosed
 
 
 def _held_by(usage: Usage, ids: list[str]) -> str:
@@ -131,11 +141,6 @@ def _uncordon_remedy(device: str) -> str:
     return f"Run `hardpoint uncordon {NODE} {shlex.quote(device)}` when it is fit for use, or gone for good."
 
 
-def _cordon_named_in(text: str) -> str:
-    key = re.search(rf"{re.escape(cordons.PREFIX)}[-\w]+", text)
-    return key[0] if key else "DEVICE"
-
-
 def stale_remedy(holder: Holder, served: Served | None) -> str:
     remedy = f"Restart the container, or run {delete_command(holder.namespace, holder.pod)}."
     if served and served.recovery != "none":
@@ -144,16 +149,14 @@ def stale_remedy(holder: Holder, served: Served | None) -> str:
 
 
 def explain_shortfall(name: str, shortfall: Shortfall) -> Finding:
-    if shortfall.why == UNCONFIGURED:
-        return failure(
-            name, str(shortfall), f"Add an entry for {name} to the config, or correct its `expect`."
-        )
-    remedy = unmounted_remedy(shortfall.why) or _DEVICE_REMEDY
-    if shortfall.expected:
-        return failure(name, str(shortfall), f"{remedy} Or lower `expect` in the config.")
-    return failure(
-        name, str(shortfall), f"{remedy} If it is gone for good, run `hardpoint forget {NODE} {name}`."
-    )
+    repair = unmounted_remedy(shortfall.why) or _DEVICE_REMEDY
+    if shortfall.reason is ShortfallReason.UNCONFIGURED:
+        remedy = f"Add an entry for {name} to the config, or correct its `expect`."
+    elif shortfall.expected:
+        remedy = f"{repair} Or lower `expect` in the config."
+    else:
+        remedy = f"{repair} If it is gone for good, run `hardpoint forget {NODE} {name}`."
+    return failure(name, str(shortfall), remedy)
 
 
 def why_stale(usage: Usage, holder: Holder) -> str:

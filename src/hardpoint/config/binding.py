@@ -20,8 +20,8 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _META_FACTS = ("ge", "gt", "le", "lt", "min_length", "max_length", "description", "examples")
+_EXPECTED = "Expected "  # With this, msgspec starts to say what a type takes.
 _PLAIN_WORDS = {
-    "Expected": "write",
     "`int`": "a whole number",
     "`float`": "a number",
     "`str`": "text",
@@ -41,8 +41,8 @@ class Entry(NamedTuple):
     def where(self) -> str:
         return f"{self.place}: {self.path}" if self.path else self.place
 
-    def error(self, problem: str) -> ConfigError:
-        return ConfigError(f"{self.where}: {problem}")
+    def error(self, problem: str) -> "EntryError":
+        return EntryError(self, problem)
 
     def keys(self) -> dict[str, "Entry"]:
         """A mapping's entries by folded key. A key with no value counts as absent."""
@@ -89,6 +89,21 @@ class Entry(NamedTuple):
             place = next(iter(_places(item).values()), self.place)
             entries.append(Entry(item, place, f"{self.path}[{index}]"))
         return entries
+
+
+class EntryError(ConfigError):
+    def __init__(self, entry: Entry, problem: str) -> None:
+        super().__init__(f"{entry.where}: {problem}")
+        self.entry = entry
+        self.problem = problem
+
+
+class _WrongValueError(EntryError):
+    """`wanted` is what to write in its place."""
+
+    def __init__(self, entry: Entry, value: object, wanted: str) -> None:
+        super().__init__(entry, f"{_describe(value)} will not do; write {wanted}")
+        self.wanted = wanted
 
 
 def _places(value: object) -> Mapping[str, str]:
@@ -246,10 +261,11 @@ def _convert_union(wanted: Any, choices: Sequence[Any], entry: Entry, warnings: 
     for choice in likely or choices:
         try:
             return _convert(choice, entry, warnings)
-        except ConfigError as error:
-            errors.append(str(error))
-    other_remedies = [error.partition(" will not do; write ")[2] for error in errors[1:]]
-    raise ConfigError(", or ".join([errors[0], *filter(None, other_remedies)]))
+        except EntryError as error:
+            errors.append(error)
+    first, *others = errors
+    alternatives = [other.wanted for other in others if isinstance(other, _WrongValueError)]
+    raise first.entry.error(", or ".join([first.problem, *alternatives]))
 
 
 def _decode(wanted: Any, entry: Entry) -> Any:
@@ -259,7 +275,10 @@ def _decode(wanted: Any, entry: Entry) -> Any:
     except UnicodeEncodeError as error:
         raise entry.error(f"{_describe(value)} is not UTF-8 text") from error
     except msgspec.ValidationError as error:
-        raise entry.error(f"{_describe(value)} will not do; {_remedy(wanted, error)}") from error
+        remedy = _remedy(wanted, error)
+        if remedy.startswith(_EXPECTED):
+            raise _WrongValueError(entry, value, remedy.removeprefix(_EXPECTED)) from error
+        raise entry.error(f"{_describe(value)} will not do; {remedy}") from error
 
 
 def _without_unit(wanted: Any, value: Any) -> Any:
@@ -299,7 +318,7 @@ def _as_json(value: Any, is_bare: bool = False) -> Any:
 def _choose(choices: Mapping[str, Any], entry: Entry, hint: str = "") -> Any:
     word = str(entry.value).strip().lower()
     if word not in choices:
-        raise entry.error(f"{_describe(entry.value)} will not do; write {hint or ' or '.join(choices)}")
+        raise _WrongValueError(entry, entry.value, hint or " or ".join(choices))
     return choices[word]
 
 

@@ -170,9 +170,9 @@ def _device_keys(kind: type[Provider], item: Entry) -> dict[str, Entry]:
 
 def _why_ignored(kind: type[Provider], key: str, is_long_form: bool) -> str:
     forms = short_forms(kind)
-    short_keys = {
-        key: field.encode_name for form in forms.values() for key, field in field_keys(form).items()
-    }
+    short_keys: dict[str, str] = {}
+    for form in forms.values():
+        short_keys |= {folded: field.encode_name for folded, field in field_keys(form).items()}
     if key in short_keys:
         remedy = f"move it into {LONG}" if is_long_form else f"add {' or '.join(forms)}"
         return f"key of the short form; {remedy}"

@@ -1,6 +1,7 @@
 """The SR-IOV network device plugin's config.json, as `pci` entries that choose the same functions."""
 
 import json
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from hardpoint._util.documents import refuse_non_json
 from hardpoint._util.errors import ConfigError
 from hardpoint.config import PCI, Config, Source
-from hardpoint.config.binding import Entry, UnknownKey, fold, unknown_key
+from hardpoint.config.binding import Entry, EntryError, UnknownKey, fold, unknown_key
 from hardpoint.config.lint import find_lint
 
 _PREFIX = "intel.com"
@@ -53,12 +54,19 @@ def load_resource_list(content: bytes, name: str, prefix: str | None, rest: Sour
     entries = _translate(content, name, prefix or _PREFIX, warnings)
     try:
         config = replace(rest, overrides={**rest.overrides, PCI: entries}).load()
-    except ConfigError as error:
-        message = str(error).replace(f"command line: {PCI}", f"{name}: resourceList", 1)
-        raise ConfigError(message.replace("].name: ", "].resourceName: ", 1)) from error
+    except EntryError as error:
+        if error.entry.path.partition("[")[0] != PCI:
+            raise
+        raise _as_written(error.entry, name).error(error.problem) from error
     # A mistyped key widens a selector. A null is no mistake, since programs write these files.
     lint = find_lint(Entry({PCI: []}, name), warnings)
     return replace(config, warnings=(*map(str, warnings), *config.warnings), lint={**config.lint, **lint})
+
+
+def _as_written(translated: Entry, name: str) -> Entry:
+    """The place in config.json that a part of a `pci` entry came from."""
+    path = "resourceList" + translated.path.removeprefix(PCI)
+    return Entry(translated.value, name, re.sub(r"\]\.name$", "].resourceName", path))
 
 
 def _translate(content: bytes, name: str, prefix: str, warnings: list[str]) -> list[dict[str, Any]]:
@@ -126,11 +134,8 @@ def _selector(selector: Entry, is_accelerator: bool, warnings: list[str]) -> dic
 
 def _refuse_nulls(selector: Entry) -> None:
     """Go writes null for a key that is not set. It is a mistake only where no other key is."""
-    nulls = (
-        [selector]
-        if selector.value is None
-        else [entry for _, entry in selector.pairs() if entry.value is None]
-    )
+    entries = [selector] if selector.value is None else [entry for _, entry in selector.pairs()]
+    nulls = [entry for entry in entries if entry.value is None]
     if nulls:
         raise nulls[0].error(
             "has no value (null), and an empty selector would match every function; give it one"

@@ -16,7 +16,7 @@ from hardpoint.config.binding import Entry, field_keys, fold, unknown_key
 from hardpoint.config.text import Retyped, Section, parse
 
 _FILE_NAME = re.compile(r"(.*[-_.])?values([-_.].*)?\.ya?ml")  # as Helm's users name them
-_KEYS = {
+_CHART_KEYS = {
     "image",
     "config",
     "agent",
@@ -35,7 +35,7 @@ _KEYS = {
     "networkPolicy",
 }
 # Options that the pod has to match, and the value that sets each.
-_OWNED = {
+_SET_BY_VALUES = {
     "hostroot": "host.root",
     "kubeletroot": "host.kubeletRoot",
     "plugindirectory": "host.pluginDirectory",
@@ -65,7 +65,7 @@ def load_pools(source: Source, content: bytes) -> dict[str, Config] | None:
     sections = set(source.registry([]))
     config_keys = {*map(fold, sections), *field_keys(Options), "device"}
     strays = [key for key in written if fold(key) in config_keys]
-    chart_keys = written.keys() & _KEYS - sections
+    chart_keys = written.keys() & (_CHART_KEYS - sections)
     if strays:
         # Beside a config's own keys, a word such as `image: a` is only an unknown key of that config.
         chart_keys = {key for key in chart_keys if isinstance(written[key], Mapping)}
@@ -77,8 +77,8 @@ def load_pools(source: Source, content: bytes) -> dict[str, Config] | None:
         if key in strays:
             raise entry.error("this is a key of the agent's config; indent it under config")
     for key, entry in values.items():
-        if key not in _KEYS:
-            raise entry.error(unknown_key(fold(key), sorted(_KEYS)))
+        if key not in _CHART_KEYS:
+            raise entry.error(unknown_key(fold(key), sorted(_CHART_KEYS)))
     configs = {}
     for pool, settings in _pools(values).items():
         try:
@@ -117,8 +117,8 @@ def _load(source: Source, pool: Mapping[str, Entry]) -> Config:
         if name.startswith("HARDPOINT_")
     }
     for key, entry in (config.keys() | flags).items():
-        if key in _OWNED:
-            raise entry.error(f"the pod has to match it, so set the value {_OWNED[key]} in its place")
+        if key in _SET_BY_VALUES:
+            raise entry.error(f"the pod has to match it, so set the value {_SET_BY_VALUES[key]} in its place")
     overrides = {key: entry.value or None for key, entry in flags.items()}
     overrides |= _startup_taint(pool)
     environ = {name: str(entry.value) for name, entry in variables.items()}

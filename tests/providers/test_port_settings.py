@@ -7,7 +7,8 @@ from hardpoint._util.errors import ConfigError
 from hardpoint.kubelet.deviceplugin.preference import prefer
 from hardpoint.ports.network import Network, PortConfig, PortNetwork, Route, resolve
 from hardpoint.testing import simulate
-from hardpoint.testing.onload_host import BRIDGE, PORTS, plug_port, show_interface, show_interface_at
+from hardpoint.testing.onload_host import BRIDGE, PORTS, plug_port, show_interface
+from hardpoint.testing.pci_host import show_interface_at
 from tests.support import load, offer_of, scan
 
 FIRST, SECOND = PORTS

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hardpoint.testing.onload_host import onload, plug_pci
-from hardpoint.testing.pci_host import pci
+from hardpoint.testing.onload_host import onload
+from hardpoint.testing.pci_host import pci, plug_pci
 from hardpoint.testing.tree import SimulatedHost
 from hardpoint.testing.usb_host import usb
 

@@ -225,7 +225,7 @@ class Kubelet:
                         device.ID: device.health == "Healthy" for device in listed.devices
                     }
                     self._write_checkpoint()
-                    self._changes.set(self._changes.value + 1)
+                    self._announce_change()
 
     def _disconnected(
         self, registration: wire.RegisterRequest, channel: Channel, stream: "asyncio.Task[None]"
@@ -240,6 +240,9 @@ class Kubelet:
             newest.close()
         if resource in self.devices:
             self.devices[resource] = dict.fromkeys(self.devices[resource], False)
+        self._announce_change()
+
+    def _announce_change(self) -> None:
         self._changes.set(self._changes.value + 1)
 
     def _checkpoint_entries(self) -> list[PodDevicesEntry]:
@@ -259,7 +262,7 @@ class Kubelet:
         data = {"PodDeviceEntries": self._checkpoint_entries() or None, "RegisteredDevices": registered}
         write_atomically(self.plugin_directory / CHECKPOINT, msgspec.json.encode({"Data": data}))
 
-    def _checkpoint(self) -> None:
+    def _record_added_pods(self) -> None:
         """Record the pods that a test has put straight into `pods`, as their admission would have."""
         if self._admitting.locked():
             return
@@ -267,7 +270,7 @@ class Kubelet:
             self._write_checkpoint()
 
     async def _list_pods(self, _: object) -> pods_wire.ListPodResourcesResponse:
-        self._checkpoint()
+        self._record_added_pods()
         reply = pods_wire.ListPodResourcesResponse()
         for name, held in self.pods.items():
             container = reply.pod_resources.add(name=name, namespace="default").containers.add(name="app")

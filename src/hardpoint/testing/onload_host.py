@@ -1,5 +1,6 @@
 """A node with one dual-port X2 card and Onload, as the drivers and the installer lay it out."""
 
+from hardpoint.testing.pci_host import default_routes, plug_pci, show_interface_at
 from hardpoint.testing.tree import SimulatedHost
 
 VERSION = "8.1.2.26"
@@ -7,12 +8,6 @@ BRIDGE = "/sys/devices/pci0000:3a/0000:3a:00.0"
 PORTS = {"0000:3b:00.0": ("ens1f0", "00:0f:53:00:00:10"), "0000:3b:00.1": ("ens1f1", "00:0f:53:00:00:11")}
 
 _MAJORS = {"onload_epoll": 237, "onload": 238, "sfc_char": 239}
-_ROUTES = (
-    "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT",
-    "eno1\t00000000\t010200C0\t0003\t0\t0\t100\t00000000\t0\t0\t0",
-    "eno1\t000200C0\t00000000\t0001\t0\t0\t100\t00FFFFFF\t0\t0\t0",
-)
-_IPV6_ROUTE = f"{0:032} 00 {0:032} 00 fe80{1:028} 00000400 00000001 00000000 00000003     eno1"
 _LATENCY = (
     "# Spin rather than sleep.\n"
     "onload_set EF_POLL_USEC 100000\n"
@@ -35,50 +30,16 @@ def onload(host: SimulatedHost) -> None:
     host.write("/usr/libexec/onload/profiles/latency.opf", _LATENCY)
 
 
-def default_routes(host: SimulatedHost) -> None:
-    """Through eno1."""
-    host.write("/proc/1/net/route", "\n".join(line.ljust(127) for line in _ROUTES))
-    host.write("/proc/1/net/ipv6_route", _IPV6_ROUTE)
-
-
 def plug_port(host: SimulatedHost, address: str, device: str = "0x0b03", vendor: str = "0x1924") -> None:
     """A PCI function that is bound to the sfc driver, with no interface yet."""
     files = {"vendor": vendor, "device": device, "class": "0x020000", "subsystem_vendor": vendor}
     plug_pci(host, f"{BRIDGE}/{address}", "sfc", files | {"numa_node": "0", "sriov_numvfs": "0"})
 
 
-def plug_pci(host: SimulatedHost, at: str, driver: str, files: dict[str, str]) -> None:
-    for name, value in files.items():
-        host.write(f"{at}/{name}", value)
-    for listing in ("devices", f"drivers/{driver}"):
-        host.link(f"/sys/bus/pci/{listing}/{at.rpartition('/')[2]}", at)
-    host.link(f"{at}/driver", f"/sys/bus/pci/drivers/{driver}")
-
-
 def show_interface(
     host: SimulatedHost, address: str, name: str, mac: str, index: int = 4, mtu: int = 1500, up: bool = True
 ) -> None:
     show_interface_at(host, f"{BRIDGE}/{address}", name, mac, index, mtu, up)
-
-
-def show_interface_at(
-    host: SimulatedHost, function: str, name: str, mac: str, index: int = 4, mtu: int = 1500, up: bool = True
-) -> None:
-    at = f"{function}/net/{name}"
-    state = {"flags": "0x1003", "operstate": "up", "carrier": 1, "speed": 25000}
-    if not up:  # the kernel then refuses to read carrier and speed
-        state = {"flags": "0x1002", "operstate": "down", "carrier": "", "speed": ""}
-    for file, value in {
-        "address": mac,
-        "ifindex": index,
-        "mtu": mtu,
-        "type": 1,
-        "dev_port": 0,
-        **state,
-    }.items():
-        host.write(f"{at}/{file}", str(value))
-    host.link(f"{at}/device", function)
-    host.link(f"/sys/class/net/{name}", at)
 
 
 def hide_interface(host: SimulatedHost, address: str, name: str) -> None:

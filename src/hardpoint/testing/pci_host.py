@@ -3,7 +3,6 @@
 import itertools
 import os
 
-from hardpoint.testing.onload_host import default_routes, plug_pci, show_interface_at
 from hardpoint.testing.tree import SimulatedHost
 
 INTEL, SPARE, MELLANOX = "0000:18:00.0", "0000:18:00.1", "0000:d8:00.0"
@@ -11,6 +10,12 @@ UPLINK, DISK, CONSOLE, ACCELERATOR = "0000:04:00.0", "0000:05:00.0", "0000:03:00
 
 _DEVICES = "/sys/bus/pci/devices"
 _GROUPS = "/sys/kernel/iommu_groups"
+_ROUTES = (
+    "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT",
+    "eno1\t00000000\t010200C0\t0003\t0\t0\t100\t00000000\t0\t0\t0",
+    "eno1\t000200C0\t00000000\t0001\t0\t0\t100\t00FFFFFF\t0\t0\t0",
+)
+_IPV6_ROUTE = f"{0:032} 00 {0:032} 00 fe80{1:028} 00000400 00000001 00000000 00000003     eno1"
 
 
 def pci(host: SimulatedHost) -> None:
@@ -34,6 +39,20 @@ def pci(host: SimulatedHost) -> None:
 def home(host: SimulatedHost, address: str) -> str:
     """The function's directory under /sys/devices."""
     return "/" + os.path.relpath(host.path(f"{_DEVICES}/{address}").resolve(), host.root.resolve())
+
+
+def default_routes(host: SimulatedHost) -> None:
+    """They go through eno1."""
+    host.write("/proc/1/net/route", "\n".join(line.ljust(127) for line in _ROUTES))
+    host.write("/proc/1/net/ipv6_route", _IPV6_ROUTE)
+
+
+def plug_pci(host: SimulatedHost, at: str, driver: str, files: dict[str, str]) -> None:
+    for name, value in files.items():
+        host.write(f"{at}/{name}", value)
+    for listing in ("devices", f"drivers/{driver}"):
+        host.link(f"/sys/bus/pci/{listing}/{at.rpartition('/')[2]}", at)
+    host.link(f"{at}/driver", f"/sys/bus/pci/drivers/{driver}")
 
 
 def plug_function(
@@ -109,6 +128,20 @@ def remove_vfs(host: SimulatedHost, parent: str) -> None:
 def add_interface(host: SimulatedHost, address: str, name: str, up: bool = True) -> None:
     mac = f"02:00:00:{address[5:7]}:{address[8:10]}:0{address[-1]}"
     show_interface_at(host, home(host, address), name, mac, up=up)
+
+
+def show_interface_at(
+    host: SimulatedHost, function: str, name: str, mac: str, index: int = 4, mtu: int = 1500, up: bool = True
+) -> None:
+    at = f"{function}/net/{name}"
+    state = {"flags": "0x1003", "operstate": "up", "carrier": 1, "speed": 25000}
+    if not up:  # the kernel then refuses to read carrier and speed
+        state = {"flags": "0x1002", "operstate": "down", "carrier": "", "speed": ""}
+    files = {"address": mac, "ifindex": index, "mtu": mtu, "type": 1, "dev_port": 0, **state}
+    for file, value in files.items():
+        host.write(f"{at}/{file}", str(value))
+    host.link(f"{at}/device", function)
+    host.link(f"/sys/class/net/{name}", at)
 
 
 def rebind(host: SimulatedHost, address: str, driver: str) -> None:

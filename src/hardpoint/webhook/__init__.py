@@ -8,3 +8,5 @@ DEFAULT_LISTEN = ":9443"
 DEFAULT_SERVICE = "hardpoint-webhook"
 DEFAULT_SECRET = "hardpoint-webhook-tls"
 DEFAULT_CONFIGURATION = "hardpoint"
+
+CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from hardpoint.api.declaration import Pod
 from hardpoint.api.model import Finding
 from hardpoint.clients.kube import ApiError, Client, Object, url
+from hardpoint.webhook import CONFIGURATIONS
 from hardpoint.webhook.mutation import lasting_mistakes
 from hardpoint.webhook.pod import ENCLAVE, EPC
 
 NAME = "sgx.mutator.webhooks.intel.com"
-_CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 _SEE_PODS = "See its pods: `kubectl get pods -A -l app.kubernetes.io/component=webhook`."
 
 # This pod is within the Restricted level of Pod Security, so that no namespace refuses it for that.
@@ -83,7 +83,7 @@ async def check_webhook(client: Client, namespace: str) -> Finding:
 async def _registrations(client: Client) -> list[Object] | None:
     """None if they cannot be read."""
     try:
-        configurations = await client.list_all(_CONFIGURATIONS)
+        configurations = await client.list_all(CONFIGURATIONS)
     except ApiError as error:
         if error.status not in (403, 404):
             raise

@@ -15,6 +15,7 @@ from hardpoint._util.aio import Backoff, Wakeup
 from hardpoint._util.errors import HardpointError
 from hardpoint._util.logs import ErrorLog
 from hardpoint.clients.kube import JSON_PATCH, ApiError, Client, Object, url
+from hardpoint.webhook import CONFIGURATIONS
 from hardpoint.webhook.identity import NO_IDENTITY, Identity
 from hardpoint.webhook.tls import ServingCertificate
 
@@ -23,7 +24,6 @@ RETIRE_AFTER_SECONDS = 3600
 _RECHECK_SECONDS = 300
 _PAUSE_SECONDS = 0.25  # Passes are this far apart, in case another program keeps undoing our writes.
 _PREVIOUS = "previous-"
-_CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ class CertificateRotator:
         self._configuration = configuration
         self._host = f"{service}.{namespace}.svc"
         self._secrets = url("/api/v1/namespaces/{}/secrets", namespace)
+        self._secret_path = self._secrets + url("/{}", secret)
+        self._configuration_path = CONFIGURATIONS + url("/{}", configuration)
         self._served = NO_IDENTITY
         self._trusted_since: dict[Identity, float] = {}
         self._changed = Wakeup()
@@ -57,7 +59,7 @@ class CertificateRotator:
     async def run(self) -> None:
         async with self._client, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch(self._secrets, self._secret))
-            tasks.create_task(self._watch(_CONFIGURATIONS, self._configuration))
+            tasks.create_task(self._watch(CONFIGURATIONS, self._configuration))
             error_log, backoff = ErrorLog(log, "certificate"), Backoff(0.5, 30)
             while True:
                 try:
@@ -83,8 +85,8 @@ class CertificateRotator:
     async def _reconcile(self) -> float:
         """Make one pass. Gives the seconds until the next is due."""
         # Read afresh and in this order, so that a replica never writes a bundle older than the one it saw.
-        configuration = await self._client.find(_CONFIGURATIONS + url("/{}", self._configuration))
-        secret = await self._client.find(self._secrets + url("/{}", self._secret))
+        configuration = await self._client.find(self._configuration_path)
+        secret = await self._client.find(self._secret_path)
         now = datetime.now(UTC)
         newest, previous = await self._renew(secret, now)
         if self._served not in (newest, previous):
@@ -131,8 +133,7 @@ class CertificateRotator:
             await self._client.create(self._secrets, {**body, "data": present})
         else:
             unchanged = {"resourceVersion": secret["metadata"]["resourceVersion"]}
-            path = self._secrets + url("/{}", self._secret)
-            await self._client.patch(path, {"metadata": unchanged, "data": data})
+            await self._client.patch(self._secret_path, {"metadata": unchanged, "data": data})
 
     async def _set_bundle(self, configuration: Object, bundle: bytes) -> None:
         """Set it only in webhooks that call our Service: the configuration may hold others."""
@@ -155,8 +156,7 @@ class CertificateRotator:
         if patch:
             version = configuration["metadata"]["resourceVersion"]
             unchanged = {"op": "replace", "path": "/metadata/resourceVersion", "value": version}
-            path = _CONFIGURATIONS + url("/{}", self._configuration)
-            await self._client.patch(path, [unchanged, *patch], JSON_PATCH)
+            await self._client.patch(self._configuration_path, [unchanged, *patch], JSON_PATCH)
             log.info("set the caBundle of %s", self._configuration)
 
     def _is_our_service(self, service: Object) -> bool:

@@ -29,13 +29,15 @@ async def withdraw_facts(client: Client, name: str, dry_run: bool) -> list[str]:
         if patch is None:
             return []
         if dry_run or await _try_patch(client, name, patch):
-            keys = set(published_keys(node))
-            if not served_resources(node):
-                keys.add(("annotations", PUBLISHED))
-            edits = patch["metadata"] | patch.get("status", {})
-            return [
-                f"{kind.removesuffix('s')} {key}" for kind, key in sorted(keys) if key in edits.get(kind, ())
-            ]
+            return _removed_keys(node, patch)
+
+
+def _removed_keys(node: Object, patch: Object) -> list[str]:
+    keys = set(published_keys(node))
+    if not served_resources(node):
+        keys.add(("annotations", PUBLISHED))
+    edits = patch["metadata"] | patch.get("status", {})
+    return [f"{kind.removesuffix('s')} {key}" for kind, key in sorted(keys) if key in edits.get(kind, ())]
 
 
 async def withdraw_annotations(client: Client, name: str, dry_run: bool) -> list[str]:

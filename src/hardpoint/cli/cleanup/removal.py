@@ -99,9 +99,9 @@ class Cleanup:
         async for resource in node.withdraw_resources(
             client, name, resources, handed_back, self._is_ours, self._dry_run, self._say
         ):
-            self._did("remove", "removed", f"capacity {resource} from the Node")
+            self._removed(f"capacity {resource} from the Node")
         if await node.withdraw_list(client, name, self._dry_run):
-            self._did("remove", "removed", f"annotation {PUBLISHED} from the Node")
+            self._removed(f"annotation {PUBLISHED} from the Node")
 
     def _is_ours(self, resource: str) -> bool:
         return resource in self._names or resource.partition("/")[0] in self._domains
@@ -145,7 +145,7 @@ class Cleanup:
                     path.unlink(missing_ok=True)
             except OSError as error:
                 raise HardpointError(f"cannot remove {path}: {error.strerror}") from error
-        self._did("remove", "removed", str(path))
+        self._removed(str(path))
 
     def _remove_if_empty(self, directory: Path, removed: list[Path]) -> None:
         if directory.is_dir() and not os.path.ismount(directory) and set(directory.iterdir()) <= set(removed):
@@ -153,7 +153,7 @@ class Cleanup:
                 if not self._dry_run:
                     directory.rmdir()
                 removed.append(directory)
-                self._did("remove", "removed", f"{directory}/")
+                self._removed(f"{directory}/")
 
     async def _clean_cluster(self, client: Client) -> None:
         name = self._options.node_name
@@ -169,9 +169,12 @@ class Cleanup:
                 await client.delete(path)
             self._did("delete", "deleted", f"ResourceSlice {path.rpartition('/')[2]}")
         for key in await node.withdraw_facts(client, name, self._dry_run):
-            self._did("remove", "removed", f"{key} from the Node")
+            self._removed(f"{key} from the Node")
         for key in await node.withdraw_annotations(client, name, self._dry_run):
-            self._did("remove", "removed", f"annotation {key} from the Node")
+            self._removed(f"annotation {key} from the Node")
+
+    def _removed(self, what: str) -> None:
+        self._did("remove", "removed", what)
 
     def _did(self, verb: str, past: str, what: str) -> None:
         self._say(f"would {verb} {what}" if self._dry_run else f"{past} {what}")

@@ -61,6 +61,15 @@ def datagrams(rig, server, local_port=0):
 
 
 @contextlib.contextmanager
+def udp_server(rig, address, port):
+    with rig.node.entered():
+        server = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
+    with server:
+        server.bind((address, port))
+        yield
+
+
+@contextlib.contextmanager
 def ptp_daemon(rig):
     with rig.node.entered():
         events = socket.socket(type=socket.SOCK_DGRAM)
@@ -89,6 +98,13 @@ def between(namespace, making, removing):
 
 def tunnel(rig, ends):
     return between(rig.node, f"link add vx up type vxlan id 1 dstport 4789 {ends}", "link delete vx")
+
+
+@contextlib.contextmanager
+def tunnel_by_forwarding_entry(rig, remote):
+    with tunnel(rig, ""):
+        shell(rig.node, f"bridge fdb append 00:00:00:00:00:00 dev vx dst {remote}")
+        yield
 
 
 @contextlib.contextmanager
@@ -141,10 +157,13 @@ async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(ri
         ("route to 172.28.0.0/16", between(rig.node, f"route add {foreign}", f"route delete {foreign}")),
         ("macvlan link in another network namespace", child_in_a_pod(rig, "macvlan")),
         ("vxlan link in another network namespace", child_in_a_pod(rig, "vxlan id 2 dstport 1 dev ens1f0")),
+        ("UDP server on port 514", udp_server(rig, "192.0.2.1", 514)),
+        ("UDP server on port 162", udp_server(rig, "2001:db8:a::1", 162)),
         ("PTP messages", ptp_daemon(rig)),
         ("route to 172.27.0.0/16 with nhid", next_hop_object(rig)),
         ("tunnel vx", tunnel(rig, "local 2001:db8:a::1")),
         ("tunnel vx", tunnel(rig, "remote 10.9.0.1")),
+        ("tunnel vx", tunnel_by_forwarding_entry(rig, "10.9.0.1")),
         ("nfs4 mount from 10.9.0.7", mount("nfs4 filer:/x rw,clientaddr=10.1.1.1,addr=10.9.0.7")),
         ("cifs mount from 2001:db8:a::7", mount("cifs //filer/x rw,addr=2001:0db8:000a:0:0:0:0:0007,soft")),
         ("ceph mount from 10.9.0.8", mount("ceph 172.30.0.1:6789,10.9.0.8:6789:/ rw,name=admin")),
@@ -163,7 +182,12 @@ async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(ri
     pod = rig.schedule("trader", "")
     rig.node.ip("link add uplink up type veth peer name switch")
     # NetworkManager's DHCP client keeps such a socket, and that tunnel is bound to another link.
-    with datagrams(rig, "192.0.2.254", local_port=68), tunnel(rig, "remote 10.9.0.1 dev uplink"):
+    with (
+        datagrams(rig, "192.0.2.254", local_port=68),
+        tunnel(rig, "remote 10.9.0.1 dev uplink"),
+        udp_server(rig, "192.0.2.1", 123),  # A time server listens on every address,
+        udp_server(rig, "0.0.0.0", 514),  # and this one has chosen none.
+    ):
         await rig.start_container()
     assert describe(pod, FIRST)
 

@@ -9,21 +9,29 @@ import re
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from hardpoint.linux import routing
+from hardpoint.linux import routing, sockets
 from hardpoint.linux.addresses import ip_addresses
 from hardpoint.linux.host import Host, with_recorded
 from hardpoint.linux.netdev import mac_of
 from hardpoint.linux.pci import PciFunction, interface_names
-from hardpoint.linux.routing import Prefix
+from hardpoint.linux.routing import KernelRoute, Prefix
 from hardpoint.linux.sysfs import link_target, names_in
 from hardpoint.linux.tunnels import tunnels
+from hardpoint.linux.virtual_links import children_elsewhere
 
 HAS_VIRTUAL_FUNCTIONS = "has virtual functions enabled"
 
 _DEFAULT_ROUTE = "carries a default route"
+_LINK_LOCAL = Prefix(b"\xfe\x80" + bytes(14), 10)
+_PTP_EVENT_PORT = 319
+# The servers of DNS, DHCP, TFTP, NTP, NetBIOS, IKE, SSDP, mDNS and LLMNR listen on every address they find.
+_PORTS_ON_EVERY_ADDRESS = (53, 67, 68, 69, 123, 137, 138, 500, 546, 547, 1900, 4500, 5353, 5355)
 _NETWORK_MOUNT = re.compile(r" - (nfs4?|cifs|smb3|ceph) (\S+) (\S+)$", re.MULTILINE)
 _SERVER_OPTION = re.compile(r"(?:^|,)(?:addr|mon_addr|traddr)=([^,]+)")
 _ADDRESS = re.compile(r"[0-9]+(?:\.[0-9]+){3}|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*")
+
+_Use = tuple[int, str]  # a link's index, or 0 for none, and the reason
+_Owners = Mapping[bytes, int]  # the link that has each address
 
 
 def netns_problem(host: Host, addresses: Iterable[str]) -> str:
@@ -78,7 +86,7 @@ def interfaces_in_use(host: Host, directories: Mapping[str, str], lifelines: Seq
 def _parents_of_pods_links(host: Host, directories: Mapping[str, str]) -> dict[str, str]:
     if not directories:
         return {}
-    kinds = {child.lower: child.kind for child in routing.children_elsewhere()}
+    kinds = {child.lower: child.kind for child in children_elsewhere()}
     reasons = {
         _name_among(host, directories, link): f"is the parent of a {kind} link in another network namespace"
         for link, kind in kinds.items()
@@ -130,23 +138,46 @@ def _name_among(host: Host, directories: Mapping[str, str], link: int) -> str:
     return name if is_same else ""
 
 
-def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Links with their reasons, the weightiest first."""
+def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str]) -> Iterator[_Use]:
+    """The weightiest come first. A link with no address and no route carries nothing, so it costs no more."""
     all_routes = list(routing.routes())
     routes = [route for route in all_routes if any(map(is_asked, route.links))]
-    owners = {
-        address: link
-        for address, link in routing.addresses()
-        if not (len(address) == 16 and address.startswith(b"\xfe\x80")) and is_asked(link)
-    }
-    for route in routes:
-        if route.destination.length == 0:
-            yield from ((link, _DEFAULT_ROUTE) for link in route.links)
+    addresses = [(address, link) for address, link in routing.addresses() if is_asked(link)]
+    owners = {address: link for address, link in addresses if not _is_link_local(address)}
+    if not (routes or addresses):
+        return
+    uplinks = {link for route in routes if route.destination.length == 0 for link in route.links}
+    yield from ((link, _DEFAULT_ROUTE) for link in uplinks)
+    yield from _lifelines(owners, lifelines)
+    yield from _routes_that_a_move_loses(routes)
+    for route in all_routes:
+        owner = owners.get(route.source)
+        if owner and owner not in route.links:
+            yield owner, f"has the source address of another interface's route to {route.destination}"
+    if routes or owners:
+        yield from _tunnels(owners)
+    if routes:
+        for server, storage in _storage_servers(host):
+            link = routing.link_towards(routing.as_bytes(server))
+            yield link, f"carries the node's {storage} from {server}"
+    # An uplink has its reason already, and every connection would match its default route.
+    other_owners = {address: link for address, link in owners.items() if link not in uplinks}
+    yield from _sockets(other_owners, [route for route in routes if uplinks.isdisjoint(route.links)])
+
+
+def _is_link_local(address: bytes) -> bool:
+    return len(address) == 16 and address.startswith(b"\xfe\x80")
+
+
+def _lifelines(owners: _Owners, lifelines: Sequence[str]) -> Iterator[_Use]:
     for lifeline in lifelines:
         yield owners.get(routing.as_bytes(lifeline), 0), f"has the node's address, {lifeline}"
     for lifeline in lifelines:
         link = routing.link_towards(routing.as_bytes(lifeline))
         yield link, f"carries the route to the API server, {lifeline}"
+
+
+def _routes_that_a_move_loses(routes: Sequence[KernelRoute]) -> Iterator[_Use]:
     for route in routes:
         if len(route.links) > 1:
             reason = f"is one path of the route to {route.destination}, which a move would delete"
@@ -154,51 +185,60 @@ def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str])
         elif route.is_exotic:
             reason = f"has a route to {route.destination} with nhid, encap or from"
             yield route.links[0], f"{reason}, which a return could not restore"
-    for route in all_routes:
-        owner = owners.get(route.source)
-        if owner and owner not in route.links:
-            yield owner, f"has the source address of another interface's route to {route.destination}"
-    if routes or owners:
-        for tunnel in tunnels():
-            reason = f"carries the node's {tunnel.title}"
-            yield owners.get(tunnel.local, 0), reason
-            if tunnel.link:
-                yield tunnel.link, reason
-            elif tunnel.remote:
-                yield routing.link_towards(tunnel.remote, tunnel.local, tunnel.mark), reason
-    if routes:
-        for server, storage in _storage_servers(host):
-            yield (
-                routing.link_towards(routing.as_bytes(server)),
-                f"carries the node's {storage} from {server}",
-            )
-    # A link with a default route has its reason already, and every connection would match that route.
-    uplinks = {link for route in routes if route.destination.length == 0 for link in route.links}
-    others = {address: link for address, link in owners.items() if link not in uplinks}
-    yield from _connections(others, [route for route in routes if uplinks.isdisjoint(route.links)])
 
 
-def _connections(
-    owners: dict[bytes, int], routes: Sequence[routing.KernelRoute]
-) -> Iterator[tuple[int, str]]:
-    """A connection depends on the link that has its address, and on the one by which it leaves."""
-    sources = [routing.LINK_LOCAL, *(Prefix(address, 8 * len(address)) for address in owners)]
-    destinations = list({route.destination for route in routes})
-    open_links = {*owners.values(), *(link for route in routes for link in route.links)}
+def _tunnels(owners: _Owners) -> Iterator[_Use]:
+    for tunnel in tunnels():
+        reason = f"carries the node's {tunnel.title}"
+        yield owners.get(tunnel.local, 0), reason
+        if tunnel.link:
+            yield tunnel.link, reason
+        elif tunnel.remote:
+            yield routing.link_towards(tunnel.remote, tunnel.local, tunnel.mark), reason
+
+
+def _sockets(owners: _Owners, routes: Sequence[KernelRoute]) -> Iterator[_Use]:
+    links = _links_of(owners, routes)
     try:
-        if open_links:
-            yield from ((link, "carries the node's PTP messages") for link in routing.ptp_links())
-        for source, destination, bound_link in routing.connections(sources, destinations):
-            link = owners.get(source) or bound_link or routing.link_towards(destination, source)
-            yield link, f"carries a connection of the node with {routing.as_text(destination)}"
-            if link in open_links:  # it may have thousands more, so begin again without it
-                other_owners = {address: owner for address, owner in owners.items() if owner != link}
-                yield from _connections(other_owners, [route for route in routes if link not in route.links])
-                return
+        if links:
+            yield from _udp_servers(owners)
+        yield from _connections(owners, routes)
     except OSError as error:
         remedy = "load tcp_diag and udp_diag"
         reason = f"may carry a connection, and those cannot be listed ({error.strerror}): {remedy}"
-        yield from ((link, reason) for link in open_links)
+        yield from ((link, reason) for link in links)
+
+
+def _udp_servers(owners: _Owners) -> Iterator[_Use]:
+    """A server counts if it has chosen the link's address. PTP's chooses the link itself."""
+    for port, ends in sockets.udp_listeners(_as_prefixes(owners), _PTP_EVENT_PORT):
+        owner = owners.get(ends.source, 0)
+        if port == _PTP_EVENT_PORT:
+            yield ends.bound_link or owner, "carries the node's PTP messages"
+        elif port not in _PORTS_ON_EVERY_ADDRESS:
+            yield owner, f"has the address of the node's UDP server on port {port}"
+
+
+def _connections(owners: _Owners, routes: Sequence[KernelRoute]) -> Iterator[_Use]:
+    """A connection depends on the link that has its address, and on the one by which it leaves."""
+    sources = [_LINK_LOCAL, *_as_prefixes(owners)]
+    destinations = {route.destination for route in routes}
+    undecided = _links_of(owners, routes)
+    for source, destination, bound_link in sockets.connections(sources, destinations):
+        link = owners.get(source) or bound_link or routing.link_towards(destination, source)
+        yield link, f"carries a connection of the node with {routing.as_text(destination)}"
+        if link in undecided:  # It may have thousands more, so begin again without it.
+            other_owners = {address: owner for address, owner in owners.items() if owner != link}
+            yield from _connections(other_owners, [route for route in routes if link not in route.links])
+            return
+
+
+def _links_of(owners: _Owners, routes: Sequence[KernelRoute]) -> set[int]:
+    return {*owners.values(), *(link for route in routes for link in route.links)}
+
+
+def _as_prefixes(addresses: Iterable[bytes]) -> list[Prefix]:
+    return [Prefix(address, 8 * len(address)) for address in addresses]
 
 
 def _storage_servers(host: Host) -> Iterator[tuple[str, str]]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from hardpoint.linux import netlink, routing
 from hardpoint.linux.netlink import attribute, attribute_list, attributes
+from hardpoint.linux.virtual_links import VirtualLink, links_of_kind
 
 # By kind of link: the attributes that may have its local address, and those for its remote one.
 _ENDS = {
@@ -19,6 +20,10 @@ _ENDS = {
     **dict.fromkeys(("gre", "gretap", "ip6gre", "ip6gretap"), ((6,), (7,))),
     **dict.fromkeys(("ipip", "sit", "ip6tnl"), ((2,), (3,))),
 }
+
+_GET_NEIGHBOURS, _NDA_DST, _NDA_IFINDEX = 30, 1, 8
+_NEIGHBOUR = struct.Struct("B3xi4x")  # ndmsg: a family and a link
+_FORWARDING_QUESTION = struct.Struct("B3xi8x")  # ifinfomsg, which is how the kernel takes a choice of link
 
 _GENERIC_HEADER = struct.Struct("BBxx")  # genlmsghdr: a command and a version
 _CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
@@ -42,16 +47,36 @@ class Tunnel(NamedTuple):
 
 def tunnels() -> Iterator[Tunnel]:
     """Those that are up, and that send from this namespace."""
-    for link in routing.virtual_links():
-        if not link.up or link.lower_namespace is not None:
-            continue
-        if link.kind in _ENDS:
-            settings = attributes(link.settings)
-            local, remote = (_fixed_address(settings, kinds) for kinds in _ENDS[link.kind])
-            yield Tunnel(f"tunnel {link.name}", local, remote, link=link.lower)
-        elif link.kind == "wireguard":
-            yield from _if_visible(_wireguard_peers(link))
+    for kind in _ENDS:
+        for link in _active(kind):
+            yield from _ends_of(link)
+    for link in _active("wireguard"):
+        yield from _if_visible(_wireguard_peers(link))
     yield from _if_visible(_ipsec_policies())
+
+
+def _active(kind: str) -> list[VirtualLink]:
+    return [link for link in links_of_kind(kind) if link.up and link.lower_namespace is None]
+
+
+def _ends_of(link: VirtualLink) -> Iterator[Tunnel]:
+    settings = attributes(link.settings)
+    local, remote = (_fixed_address(settings, kinds) for kinds in _ENDS[link.kind])
+    tunnel = Tunnel(f"tunnel {link.name}", local, remote, link=link.lower)
+    yield tunnel
+    if link.kind == "vxlan" and not link.lower:
+        yield from _if_visible(_forwarding_entries(link, tunnel))
+
+
+def _forwarding_entries(link: VirtualLink, tunnel: Tunnel) -> Iterator[Tunnel]:
+    """A VXLAN link may have its remote ends only in `bridge fdb`."""
+    question = _FORWARDING_QUESTION.pack(socket.AF_BRIDGE, link.ifindex)
+    for body in netlink.dump(_GET_NEIGHBOURS, question):
+        _, owner = _NEIGHBOUR.unpack_from(body)
+        entry = attributes(body, _NEIGHBOUR.size)
+        if owner == link.ifindex and _NDA_DST in entry:
+            bound = netlink.number(entry[_NDA_IFINDEX]) if _NDA_IFINDEX in entry else 0
+            yield tunnel._replace(remote=entry[_NDA_DST], link=bound)
 
 
 def _fixed_address(settings: dict[int, bytes], kinds: Sequence[int]) -> bytes:
@@ -67,7 +92,7 @@ def _if_visible(found: Iterator[Tunnel]) -> Iterator[Tunnel]:
             raise
 
 
-def _wireguard_peers(link: routing.VirtualLink) -> Iterator[Tunnel]:
+def _wireguard_peers(link: VirtualLink) -> Iterator[Tunnel]:
     """A peer that roams has the address from which it was last heard."""
     question = _GENERIC_HEADER.pack(_WG_GET_DEVICE, 1)
     question += attribute(_WGDEVICE_IFINDEX, struct.pack("I", link.ifindex))

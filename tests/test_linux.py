@@ -47,3 +47,11 @@ def test_a_virtual_function_has_every_documented_attribute(host):
 def test_importing_it_loads_no_netlink():
     script = "import sys, hardpoint.linux; print({'pyroute2', 'ctypes'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_links_load_part_of_pyroute2_and_the_rest_still_imports():
+    script = (
+        "import sys, hardpoint.ports.links as links; print('pyroute2.ndb' in sys.modules); "
+        "from pyroute2 import NDB, IPRoute; print(IPRoute is links.IPRoute, 'pyroute2.ndb' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\nTrue True\n"

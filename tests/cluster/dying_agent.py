@@ -8,11 +8,10 @@ import signal
 import sys
 from pathlib import Path
 
-from pyroute2 import IPRoute
-
 from hardpoint._util.state import StateFile
 from hardpoint.cli import main
 from hardpoint.ports import ipam
+from hardpoint.ports.iproute import IPRoute
 
 fuse = Path(sys.argv[1])
 

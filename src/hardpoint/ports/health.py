@@ -15,6 +15,7 @@ from hardpoint.ports.record import PortRecord, SavedChild, SavedLink
 log = logging.getLogger(__name__)
 
 CARRIER_SECONDS = 10  # a link trains for seconds after it is set up; the kubelet waits 30
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.02
 
 # By device ID: until when a missing carrier is only a link that is coming up. 0 once it has had one.
 _training: dict[str, float] = {}
@@ -47,6 +48,7 @@ def fault(device_id: str, saved: PortRecord, sandbox: Sandbox) -> PortFault | No
 def await_carrier(pod: Socket, ports: Mapping[str, Link]) -> None:
     """`ports` are by device ID. A port that has none in time holds up no container."""
     deadline = time.monotonic() + CARRIER_SECONDS
+    pause = _FIRST_PAUSE_SECONDS
     while True:
         waiting = []
         for device_id, port in ports.items():
@@ -60,7 +62,8 @@ def await_carrier(pod: Socket, ports: Mapping[str, Link]) -> None:
             names = ", ".join(waiting)
             log.warning("%s: no carrier after %d s; the container starts anyway", names, CARRIER_SECONDS)
             return
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def _fault_here(device_id: str, saved: SavedLink) -> PortFault | None:

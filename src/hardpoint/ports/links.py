@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from pyroute2 import IPRoute, NetlinkError
-
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.routing import MULTICAST, UNICAST
 from hardpoint.ports import netns
+from hardpoint.ports.iproute import IPRoute, NetlinkError
 from hardpoint.ports.record import LinkAddress, LinkRoute
 
 Socket = Any  # pyroute2 has no type annotations
@@ -230,29 +229,36 @@ def add_route(netlink: Socket, link: Link, route: LinkRoute) -> None:
 
 
 def _link(message: Any) -> Link:
-    properties = message.get_attr("IFLA_PROP_LIST")
+    # pyroute2 searches all of a message's attributes for each one that it is asked for.
+    slots = {slot.name: slot for slot in message["attrs"]}
+
+    def get(key: str) -> Any:
+        slot = slots.get(f"IFLA_{key.upper()}")
+        return slot.value if slot else None
+
+    properties, info = get("prop_list"), get("linkinfo")
     altnames = properties.get_attrs("IFLA_ALT_IFNAME") if properties else ()
-    kind = message.get(("linkinfo", "kind")) or ""
-    settings = {key: message.get(key) for key in _SETTINGS}
+    kind = info.get("kind", "") if info else ""
+    settings = {key: get(key) for key in _SETTINGS}
     # A pod can put any bytes in a name, and pyroute2 hands on those that are not UTF-8.
     return Link(
         ifindex=message["index"],
-        name=os.fsdecode(message.get("ifname")),
-        mac=message.get("address") or "",
-        permanent_mac=message.get("perm_address") or "",
-        pci_address=message.get("parent_dev_name") or "",
-        mtu=message.get("mtu"),
-        alias=os.fsdecode(message.get("ifalias") or ""),
+        name=os.fsdecode(get("ifname")),
+        mac=get("address") or "",
+        permanent_mac=get("perm_address") or "",
+        pci_address=get("parent_dev_name") or "",
+        mtu=get("mtu"),
+        alias=os.fsdecode(get("ifalias") or ""),
         up=bool(message["flags"] & _IFF_UP),
-        running=message.get("operstate") in ("UP", "UNKNOWN"),
-        master=message.get("master"),
+        running=get("operstate") in ("UP", "UNKNOWN"),
+        master=get("master"),
         altnames=tuple(map(os.fsdecode, altnames)),
-        port_name=message.get("phys_port_name") or "",
+        port_name=get("phys_port_name") or "",
         kind=kind,
         flags=message["flags"],
         settings={key: value for key, value in settings.items() if value is not None},
-        parent=message.get("link") if message.get("link_netnsid") is None else None,
-        vlan=message.get(("linkinfo", "data", "vlan_id")) if kind == "vlan" else None,
+        parent=get("link") if get("link_netnsid") is None else None,
+        vlan=info.get(("data", "vlan_id")) if kind == "vlan" else None,
     )
 
 

@@ -28,6 +28,11 @@ class PortProvider(Provider, frozen=True):
     def pool_of(self, device: Device) -> PortPool:
         raise NotImplementedError
 
+    @property
+    def gives_links(self) -> bool:
+        """Whether `attach` puts a link into the pod."""
+        return True
+
     def served(self, host: Host, held: Held) -> Collection[str]:
         """The addresses of the functions that it lends or shares, which `pci` entries leave to it."""
         return ()

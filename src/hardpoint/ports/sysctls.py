@@ -11,7 +11,6 @@ import os
 import socket
 import struct
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from hardpoint.linux import netlink
@@ -28,6 +27,7 @@ _INET6_FLAGS, _INET6_CONF, _INET6_TOKEN, _INET6_ADDR_GEN_MODE = 1, 2, 7, 8
 _DISABLE_IPV6 = 26  # its place in _INET6_CONF
 _READY = 0x80000000  # IF_READY
 
+_LONGEST_VALUE = 4096
 _DIRECTORIES = ("ipv4/neigh", "ipv6/conf", "ipv6/neigh", "mpls/conf")
 # These are read-only, set through netlink, or coarser views of another.
 _SKIPPED = ("mc_forwarding", "addr_gen_mode", "base_reachable_time", "retrans_time", "unres_qlen")
@@ -84,11 +84,15 @@ def set_ipv4(index: int, values: Mapping[int, int]) -> None:
 def of_link(name: str) -> dict[str, str]:
     """Those that netlink cannot set, by paths such as ipv6/conf/IFNAME/accept_ra."""
     found = {}
+    root = _root()
     for directory in _DIRECTORIES:
-        for file in sorted(Path(_root(), directory, name).glob("*")):
-            if file.name not in _SKIPPED:
-                with contextlib.suppress(OSError):  # a stable_secret that is not set cannot be read
-                    found[f"{directory}/IFNAME/{file.name}"] = file.read_text().strip()
+        try:
+            files = os.listdir(f"{root}/{directory}/{name}")
+        except FileNotFoundError:  # The kernel lacks that protocol, or the link's MTU is too small for it.
+            continue
+        for file in sorted(set(files).difference(_SKIPPED)):
+            with contextlib.suppress(OSError):  # A stable_secret that is not set cannot be read.
+                found[f"{directory}/IFNAME/{file}"] = _read_file(f"{root}/{directory}/{name}/{file}")
     return found
 
 
@@ -97,13 +101,22 @@ def restore_link(name: str, saved: Mapping[str, str]) -> None:
     present = of_link(name)
     for key, wanted in saved.items():
         path = key.replace("IFNAME", name)
-        if present.get(key) != wanted and Path(_root(), path).exists():
+        if present.get(key) != wanted and os.path.exists(f"{_root()}/{path}"):
             write(path, wanted)
 
 
 def read(path: str) -> str:
     """`path` is under /proc/sys/net."""
-    return Path(_root(), path).read_text().strip()
+    return _read_file(f"{_root()}/{path}")
+
+
+def _read_file(path: str) -> str:
+    """A pod's start waits for eighty of these, and a file object would triple their cost."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, _LONGEST_VALUE).decode().strip()
+    finally:
+        os.close(descriptor)
 
 
 def write(path: str, value: str) -> None:

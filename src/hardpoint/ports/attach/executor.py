@@ -1,11 +1,13 @@
 """Carries out the plan. Each move locks only its own devices, so a slow one holds up no other pod."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Collection
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from msgspec import convert, to_builtins
@@ -24,6 +26,7 @@ from hardpoint.loop import CoreLoop
 from hardpoint.ports.attach.health import AttachmentHealth
 from hardpoint.ports.attach.plan import Attach, Move, NodeState, plan, plan_sandbox, plan_start
 from hardpoint.ports.attach.records import AttachmentRecord, Kinds, describe, release, state_file
+from hardpoint.ports.provider import PortProvider
 from hardpoint.sources.kubelet import KubeletSource
 
 log = logging.getLogger(__name__)
@@ -104,9 +107,16 @@ class Executor:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._health.run())
+            tasks.create_task(self._load_ahead())
             retry = Backoff(POLL_SECONDS, POLL_SECONDS)
             demand = self._core.select(_demand)
             await reconcile("looking after attached devices", self._step, [demand], self._wake, retry)
+
+    async def _load_ahead(self) -> None:
+        """The code that moves links is slow to load, so it loads while the first holder's sandbox is made."""
+        await self._core.snapshot.until(_has_holder_of_a_link)
+        with contextlib.suppress(OSError):  # The move tries again, and says why it fails.
+            await in_daemon_thread(functools.partial(import_module, "hardpoint.ports.lending"))
 
     async def _step(self) -> float | None:
         """It looks even with nothing to do, so that a wrong --cri-socket is logged before a pod needs it."""
@@ -325,6 +335,16 @@ class Executor:
 def _demand(snapshot: Snapshot) -> object:
     """What decides where devices belong. The records are left out, since each step reads them anyway."""
     return snapshot.offers, snapshot.allocations, snapshot.claims
+
+
+def _has_holder_of_a_link(snapshot: Snapshot) -> bool:
+    offers = [offer for offer in snapshot.offers.values() if offer.resource.attached]
+    with_links = {
+        offer.resource.name
+        for offer in offers
+        if isinstance(offer.provider, PortProvider) and offer.provider.gives_links
+    }
+    return bool(with_links) and any(name in with_links for name, _ in snapshot.held.devices)
 
 
 def _on_host_network(ids: Collection[str]) -> HardpointError:

@@ -1,7 +1,6 @@
 """One entry's scan: the functions that it chooses, less those that must stay, each with its health."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -74,9 +73,6 @@ class EntryScan:
         why = netns_problem(host, [ports[0].address, ports[-1].address]) if ports else ""
         if why:
             return Scan(warnings=[f"{name}: no function is offered: {why}"], missing={name: why})
-        if self._entry.gives_links:
-            # It is loaded now, so that the first pod's start does not wait for it.
-            import_module("hardpoint.ports.lending")
 
         refusals = self._served_by_others(list(chosen))
         if self._entry.mode in CHILD_KINDS:

@@ -215,6 +215,29 @@ async def test_routes_in_the_kernels_name_and_deprecated_addresses_come_back(rig
     assert shown() == before
 
 
+async def test_local_routes_realms_and_expiry_come_back(rig):
+    def shown():
+        routes = describe(rig.node, FIRST)["routes"]
+        return [route | {"expires": 0 < route.get("expires", 0) <= 3600} for route in routes]
+
+    await rig.configure(
+        *SET_UP,
+        "route add 10.8.0.0/16 via 203.0.113.2 realms 3/5",
+        "route add local 198.18.0.0/24 dev ens1f0",
+        "route add local 2001:db8:e::/64 dev ens1f0",
+        "route add 2001:db8:d::/64 via 2001:db8:f::2 expires 3600",
+    )
+    before = shown()
+    assert len(before) == 5 and any(route["expires"] for route in before)
+    await rig.start("network: {keep: true}")
+    pod = rig.schedule("trader", "")
+    await rig.start_container()
+    assert not any("expires" in route or "type" in route for route in describe(pod, FIRST)["routes"])
+    rig.delete("trader")
+    await rig.returned()
+    assert shown() == before
+
+
 async def test_a_tenant_cannot_have_a_gateways_address(rig):
     await rig.configure("link set ens1f1 up", "route add 10.9.0.0/16 via 192.0.2.254 dev ens1f1 onlink")
     await rig.start()

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from hardpoint.ports import bonds, links, sysctls, tuning
+from hardpoint.linux.routing import FAMILIES, MULTICAST, UNICAST
+from hardpoint.ports import addressing, bonds, links, sysctls, tuning
 from hardpoint.ports.links import Link, Socket, attempting
 from hardpoint.ports.network import link_name
 from hardpoint.ports.record import InPod, LinkAddress, LinkRoute, SavedLink
@@ -64,7 +65,11 @@ def add_kept(pod: Socket, port: Link, saved: SavedLink) -> None:
         for address in saved.addresses
     ]
     own = {address.local for address in kept}  # another interface's address stays on the node
-    routes = [route if route.source in own else replace(route, source=None) for route in saved.routes]
+    routes = [
+        replace(route, source=route.source if route.source in own else None, seconds=None)
+        for route in saved.routes
+        if route.type in (UNICAST, MULTICAST)
+    ]
     _add(pod, port, kept, routes)
 
 
@@ -84,7 +89,7 @@ def take_down(pod: Socket, port: Link, given: InPod | None) -> None:
     if bond:
         made += [*_built_on(pod, bond), bond]
     tables = {_TABLES + link.ifindex for link in (port, *made)}
-    for family in (socket.AF_INET, socket.AF_INET6):
+    for family in FAMILIES:
         with attempting("remove a routing rule", fine=errno.EOPNOTSUPP):
             for rule in list(pod.get_rules(family=family)):
                 table = rule.get_attr("FRA_TABLE")
@@ -152,14 +157,14 @@ def _add(pod: Socket, link: Link, addresses: Sequence[LinkAddress], routes: Sequ
     """What is sent from one of the addresses leaves by this link, though another is on the same subnet."""
     table = _TABLES + link.ifindex
     for address in addresses:
-        links.add_address(pod, link, address, at_once=True)
+        addressing.add_address(pod, link, address, at_once=True)
     routable = [address for address in addresses if not address.local.startswith("fe80:")]
     subnets = [_route(f"{address.peer or address.local}/{address.prefix}") for address in routable]
     for subnet in dict.fromkeys(subnets):
-        links.add_route(pod, link, replace(subnet, table=table))
+        addressing.add_route(pod, link, replace(subnet, table=table))
     for route in routes:
         for placed in _placed(route, link, table if routable else None):
-            links.add_route(pod, link, placed)
+            addressing.add_route(pod, link, placed)
     for address in routable:
         _add_rule(pod, address.local, table)
 

@@ -41,6 +41,8 @@ class LinkRoute(Struct, frozen=True, rename="camel", omit_defaults=True):
     type: int = UNICAST
     tos: int = 0
     preference: int = 0  # of an IPv6 router
+    realms: int = 0
+    seconds: int | None = None  # what was left, if it expires
 
 
 class SavedEntry(Struct, frozen=True):

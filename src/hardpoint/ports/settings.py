@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 
 from hardpoint.linux import netlink
-from hardpoint.ports import entries, ethtool, links, programs, sysctls
+from hardpoint.ports import addressing, entries, ethtool, links, programs, sysctls
 from hardpoint.ports.links import Link, Socket, attempting
 from hardpoint.ports.record import Origin, SavedLink
 
@@ -44,7 +44,7 @@ class Refusals:
 
 def capture(node: Socket, link: Link, speed: int, origin: Origin) -> SavedLink:
     families = sysctls.families(link.ifindex)
-    addresses = tuple(links.addresses_of(node, link))
+    addresses = tuple(addressing.addresses_of(node, link))
     return SavedLink(
         name=link.name,
         speed=speed,
@@ -57,7 +57,7 @@ def capture(node: Socket, link: Link, speed: int, origin: Origin) -> SavedLink:
         up=link.up,
         origin=origin,
         addresses=addresses,
-        routes=tuple(links.routes_of(node, link, addresses)),
+        routes=tuple(addressing.routes_of(node, link, addresses)),
         altnames=link.altnames,
         flags=link.flags,
         settings=dict(link.settings),
@@ -112,14 +112,13 @@ def restore(node: Socket, link: Link, saved: SavedLink, name: str, is_rebound: b
 
 
 def _restore_network(node: Socket, link: Link, saved: SavedLink, refusals: Refusals) -> None:
-
     sources = {route.source for route in saved.routes}
     for address in saved.addresses:
         with refusals.step("add an address"):
-            links.add_address(node, link, address, at_once=address.local in sources)
+            addressing.add_address(node, link, address, at_once=address.local in sources)
     for route in saved.routes:
         with refusals.step("add a route"):
-            links.restore_route(node, link, route)
+            addressing.restore_route(node, link, route)
 
 
 def _rename(node: Socket, link: Link, saved: SavedLink, name: str) -> Link:

@@ -76,6 +76,14 @@ async def test_pods_share_a_port_that_stays_on_the_node(rig, leases):
     assert not children(first) and not leases.held() and describe(rig.node, FIRST) == before
 
 
+async def test_the_variable_names_each_of_two_children_of_one_port(rig):
+    await rig.start("count: 2, exclude: [ens1f1]", mode="macvlan")
+    env = (await rig.kubelet.allocate(NIC, [TWO, ONE])).env
+    pod = rig.schedule("both", "", [TWO, ONE])
+    await rig.start_container(TWO, ONE)
+    assert env["NETDEVICE_SOLARFLARE_SMARTNIC"].split(",") == [link["ifname"] for link in children(pod)]
+
+
 async def test_a_port_with_children_is_not_lent_whole_nor_the_reverse(rig, leases):
     rig.node.ip("route delete default")
     await start(rig, leases)

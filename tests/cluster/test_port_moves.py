@@ -72,16 +72,19 @@ async def test_ports_take_their_own_addresses_and_a_free_name(rig):
     assert grant.env["NETDEVICE_SOLARFLARE_SMARTNIC"] == "sfc3b000,ens1f1"
     pod = rig.schedule("both", "192.0.2.1/24, 2001:db8:b::1/64", [SECOND, FIRST])
     pod.ip("link add eth0 type bridge", "link add ens1f1 type bridge")
+    with pytest.raises(AdmissionError, match="cannot be named ens1f1: the pod has another interface"):
+        await rig.start_container(SECOND, FIRST)
+    assert describe(rig.node, FIRST) and describe(rig.node, SECOND)
+    pod.ip("link delete ens1f1")
     await rig.start_container(SECOND, FIRST)
     assert is_ready(pod) and is_ready(pod, SECOND, "2001:db8:b::1/64")
-    assert [describe(pod, port)["name"] for port in (FIRST, SECOND)] == ["sfc3b000", "sfc3b001"]
-    assert {link["ifname"] for link in pod.ip("link show type bridge")} == {"eth0", "ens1f1"}
+    assert [describe(pod, port)["name"] for port in (FIRST, SECOND)] == ["sfc3b000", "ens1f1"]
+    assert {link["ifname"] for link in pod.ip("link show type bridge")} == {"eth0"}
 
     # They come back under each other's names.
     await rig.agent.stop()
-    pod.ip("link delete eth0", "link delete ens1f1")
+    pod.ip("link delete eth0", f"link set ens1f1 netns {rig.node.pid} name eth0")
     pod.ip(f"link set sfc3b000 netns {rig.node.pid} name ens1f1")
-    pod.ip(f"link set sfc3b001 netns {rig.node.pid} name eth0")
     await rig.settled()
     rig.delete("both")
     await rig.start()

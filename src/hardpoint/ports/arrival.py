@@ -11,7 +11,7 @@ from hardpoint.ports import addresses, health, identity, ipam, links, netns, pod
 from hardpoint.ports.addresses import AddressReservation
 from hardpoint.ports.links import Link, Socket
 from hardpoint.ports.network import Wanted, link_name
-from hardpoint.ports.record import InPod, PortRecord, SavedLink, without_prefixes
+from hardpoint.ports.record import InPod, PortRecord, SavedChild, SavedLink, without_prefixes
 
 
 class Arrival:
@@ -48,11 +48,24 @@ class Arrival:
         addresses.reserve(device_id, wanted, self._reservations, own_link)
 
     def choose_name(self, port: Wanted, taken: set[str]) -> str:
-        """Raises ValueError if the config asks for one that is taken."""
-        if not port.bond and port.network.name in taken:
+        """Raises ValueError if its name is taken, since its container's variable already has that name."""
+        if port.name in taken and not self._may_take_spare_name(port):
+            remedy = "" if port.network.name else "; give it another with network.name"
             cause = "the pod has another interface of that name"
-            raise ValueError(f"{port.id} cannot be named {port.network.name}: {cause}")
+            raise ValueError(f"{port.id} cannot be named {port.name}: {cause}{remedy}")
         return links.free_name(port.name, spare_name(port.driver, port.id), taken)
+
+    def _may_take_spare_name(self, port: Wanted) -> bool:
+        if port.bond:  # The variable names the bond.
+            return True
+        if port.network.name:
+            return False
+        is_coming_back = port.id in self._earlier
+        has_sibling = any(
+            isinstance(record, SavedChild) and record.pod and record.pod.name == port.name
+            for record in self.records.values()
+        )
+        return is_coming_back or has_sibling
 
     def plan_network(self, port: Wanted, name: str) -> InPod:
         """With the lease that it is going to take. Raises ValueError."""

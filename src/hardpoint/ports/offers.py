@@ -1,16 +1,14 @@
 """Offers whole PCI functions to pods, whatever their vendor. A device's ID is its PCI address."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from hardpoint.api.model import Attachment, Device, DeviceNode, Hardware, Held, short_hash
+from hardpoint.api.model import Attachment, Device, DeviceNode, Hardware, Held
 from hardpoint.linux.host import Host, rescan_on_timer
 from hardpoint.linux.interface_use import used_by_node
-from hardpoint.linux.netdev import Interface, spare_name
+from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import (
     DEVICES,
     PciFunction,
@@ -19,13 +17,10 @@ from hardpoint.linux.pci import (
     may_have_interface,
 )
 from hardpoint.linux.sriov import ParentLinks
-from hardpoint.ports.network import CHILD_KIND, Network, link_name, resolve
-from hardpoint.ports.requests import port_configs
+from hardpoint.ports.network import Network
 from hardpoint.ports.vf_lending import has_link
 
 _ONE_CLOCK_TO_A_CARD = ("sfc", "ice")  # drivers
-_CLOCK = re.compile(r"/dev/ptp[0-9]+")
-_TAKEN_BY_CNI = re.compile(r"eth0|net[0-9]+")
 
 
 class Candidate(NamedTuple):
@@ -41,35 +36,6 @@ class Candidate(NamedTuple):
 class Offered(NamedTuple):
     devices: dict[str, list[Device]]  # by resource
     left_out: list[Candidate]  # each with its `refusal`
-
-
-class Variables(Struct, frozen=True):
-    """A `Resource.environment`. Each variable has one item for each of the container's functions."""
-
-    resource: str
-    network: Network | None  # None if hardpoint moves nothing
-    driver: str = ""  # for devices that have no such attribute
-
-    def __call__(self, devices: Sequence[Device]) -> Mapping[str, str]:
-        lists = {"PCIDEVICE": [_pci_address(device) for device in devices]}
-        if self.network is not None:
-            lists["NETDEVICE"] = self._link_names(devices, self.network)
-            lists["PTPDEVICE"] = [_clock_path(device) for device in devices]
-        suffix = variable_suffix(self.resource)
-        return {f"{kind}_{suffix}": ",".join(items) for kind, items in lists.items() if any(items)}
-
-    def _link_names(self, devices: Sequence[Device], pool_network: Network) -> list[str]:
-        """A bond is named once."""
-        names = []
-        for device in devices:
-            network = resolve(pool_network, port_configs(device))
-            driver = str(device.attributes.get("driver", self.driver))
-            name = link_name(
-                bond_name(self.resource, network) or name_in_pod(device, driver, network), network.vlan
-            )
-            if not (network.bond and name in names):
-                names.append(name)
-        return names
 
 
 def as_before_the_move(host: Host, function: PciFunction, held: Held, multus: bool) -> PciFunction:
@@ -135,22 +101,6 @@ def left_behind(attachment: Attachment) -> str:
     )
 
 
-def name_in_pod(device: Device, driver: str, network: Network) -> str:
-    """It is settled in advance, since the container's variables are."""
-    own = str(device.attributes.get("interface", ""))
-    can_keep_it = own and not _TAKEN_BY_CNI.fullmatch(own)
-    if network.name and not network.bond:
-        return network.name
-    return own if can_keep_it else spare_name(driver, device.id)
-
-
-def bond_name(resource: str, network: Network) -> str:
-    """Empty if its ports are not bonded."""
-    if not network.bond:
-        return ""
-    return network.name or f"bond{short_hash(resource)[:4]}"
-
-
 def bond_attributes(function: PciFunction, network: Network | None) -> dict[str, str]:
     """What two members of a bond had better not share. The kubelet's choice goes by these."""
     if not (network and network.bond):
@@ -177,10 +127,6 @@ def bond_warnings(host: Host, held: Held, resource: str) -> list[str]:
 
     rescan_on_timer(host)  # The bonds are in pods, of which `host` sees nothing.
     return [warning for warning in map(lending.bond_warning, members) if warning]
-
-
-def variable_suffix(resource: str) -> str:
-    return re.sub(r"[^A-Z0-9]", "_", resource.upper())
 
 
 def clock_of(host: Host, function: PciFunction) -> tuple[DeviceNode, ...]:
@@ -238,12 +184,3 @@ def _device(candidate: Candidate, problem: str, clock: tuple[DeviceNode, ...]) -
         exclusive=True,
         hardware=(Hardware("pci", function.address), *(base.hardware or ())),
     )
-
-
-def _pci_address(device: Device) -> str:
-    """A bond's child has none."""
-    return str(device.attributes.get("pciAddress", "")) if CHILD_KIND in device.attributes else device.id
-
-
-def _clock_path(device: Device) -> str:
-    return next((node.target for node in device.grant.nodes if _CLOCK.fullmatch(node.target)), "")

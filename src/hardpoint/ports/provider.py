@@ -7,8 +7,8 @@ from hardpoint.api.model import Attachment, Device, Held, NetworkData, Sandbox
 from hardpoint.api.provider import Provider
 from hardpoint.linux.host import Host
 from hardpoint.linux.pci import is_for_user_space
+from hardpoint.ports.names import bond_name, name_in_pod
 from hardpoint.ports.network import CHILD_KIND, ChildOf, PortConfig, Wanted, one_network_to_a_bond, resolve
-from hardpoint.ports.offers import bond_name, name_in_pod
 from hardpoint.ports.requests import (
     ANNOTATION,
     PortPool,

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from hardpoint.api.model import Device, Grant, Held, Mount, Resource, Scan
 from hardpoint.linux.host import Host
 from hardpoint.linux.interface_use import netns_problem
+from hardpoint.ports.names import Variables
 from hardpoint.ports.network import CHILD_KINDS
-from hardpoint.ports.offers import Candidate, Variables, bond_attributes, bond_warnings, holders_of, offer
+from hardpoint.ports.offers import Candidate, bond_attributes, bond_warnings, holders_of, offer
 from hardpoint.ports.parents import offer_children
 from hardpoint.providers.onload.ports import DRIVER, Port
 from hardpoint.providers.onload.settings import OnloadSettings

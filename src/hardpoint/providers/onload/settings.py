@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from hardpoint._util.shapes import Copies, shape
 from hardpoint.api.model import Device, check_resource_name
+from hardpoint.ports.names import variable_suffix
 from hardpoint.ports.network import CHILD_KINDS, ClaimKey, Count, Network, check_for_child
-from hardpoint.ports.offers import variable_suffix
 from hardpoint.ports.provider import PortProvider
 from hardpoint.ports.requests import PortPool
 from hardpoint.providers.onload.ports import DRIVER, Port

@@ -14,7 +14,7 @@ from hardpoint.linux.host import Host
 from hardpoint.linux.pci import DEVICES, UIO_DRIVERS, PciFunction, is_vfio
 from hardpoint.linux.rdma import CONNECTION_MANAGER
 from hardpoint.linux.sysfs import link_target, names_in
-from hardpoint.ports.offers import Variables
+from hardpoint.ports.names import Variables
 
 GROUPS = "/sys/kernel/iommu_groups"
 VHOST_NET = ("/dev/vhost-net", "/dev/net/tun")

@@ -19,10 +19,10 @@ from hardpoint.linux.pci import (
     pci_functions,
 )
 from hardpoint.linux.sriov import ParentLinks
+from hardpoint.ports.names import Variables
 from hardpoint.ports.network import CHILD_KINDS, Network
 from hardpoint.ports.offers import (
     Candidate,
-    Variables,
     as_before_the_move,
     attributes_of,
     bond_warnings,

@@ -72,7 +72,7 @@ def test_a_container_that_is_not_running_needs_the_agent_to_register_first(lab):
     sticks.agent.kill()
     lab.kubelet("restart")
     lab.wait(lambda: lab.get("pod", "with-init")["status"]["phase"] == "Failed")
-    assert outcomes(lab, 0) == {"plain": "runs", "with-init": "UnexpectedAdmissionError"}
+    assert lab.wait(lambda: outcomes(lab, 0)) == {"plain": "runs", "with-init": "UnexpectedAdmissionError"}
 
     lab.power("off")
     sticks.unplug(0)

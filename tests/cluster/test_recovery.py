@@ -133,7 +133,7 @@ def test_recovery_restarts_only_the_stale_container_and_replaces_only_a_controll
     (successor,) = lab.wait(lambda: replicas(lab, "mended"))
     lab.wait_running(successor)
     assert reads(lab, successor) == ZERO
-    lab.kubectl("delete", "replicaset", "mended")
+    lab.kubectl("delete", "replicaset", "mended", "--cascade=foreground")
 
 
 def test_the_charts_agent_recovers_and_may_delete_only_its_nodes_controlled_pods(lab, tmp_path_factory):

@@ -13,11 +13,12 @@ from hardpoint.cli.cluster.fleet import read_fleet
 from hardpoint.cli.cluster.objects import fits_affinity, requested
 from hardpoint.cli.cluster.reports import fetch_reports
 from hardpoint.cli.cluster.usage import in_cluster
+from hardpoint.cli.doctor.node import unmounted_remedy
 from hardpoint.cli.doctor.overview import check_fleet_node
 from hardpoint.core.allocations import Holder
 from tests.doctor.cluster import LABELS, ON_THE_HOST, Cluster
 from tests.fake_api import NODE, NODES, FakeApi
-from tests.support import hardpoint
+from tests.support import hardpoint, scan
 
 FUSE, NITRO = "devic.es/fuse", "aws.ec2.nitro/nitro_enclaves"
 
@@ -61,6 +62,12 @@ def test_a_setting_that_is_missing_is_named(cluster, resource, words):
     cluster.node("a", {FUSE: 1}, report=fuse(missing={"devic.es/tty": "nothing matches /run/udev/data"}))
     cluster.pod("p", {resource: 1})
     assert words in cluster.explain()
+
+
+@pytest.mark.parametrize(("path", "is_advised"), [("/run/udev/data", True), ("/dev/absent", False)])
+def test_a_real_scan_of_a_path_outside_the_agents_mounts_gets_its_remedy(host, path, is_advised):
+    (why,) = scan(host, f"devices: [{{name: thing, path: {path}}}]").missing.values()
+    assert bool(unmounted_remedy(why)) == is_advised
 
 
 def test_a_crashing_agents_last_words_are_quoted(cluster):

@@ -113,11 +113,9 @@ def _is_accounted_for(shortfall: Shortfall, usage: Usage, report: Report) -> boo
     """Whether the devices' own problems explain it, or a provider's check, which has a better remedy."""
     if shortfall.count <= usage.unhealthy:
         return True
-    has_none = not shortfall.found and shortfall.reason in (
-        ShortfallReason.NOT_FOUND,
-        ShortfallReason.UNUSABLE,
-    )
-    return has_none and usage.name in report.diagnosed
+    if shortfall.found or usage.name not in report.diagnosed:
+        return False
+    return shortfall.reason in (ShortfallReason.NOT_FOUND, ShortfallReason.UNUSABLE)
 
 
 def _held_by(usage: Usage, ids: list[str]) -> str:

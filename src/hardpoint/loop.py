@@ -20,8 +20,9 @@ from hardpoint.linux.host import uptime
 T = TypeVar("T")
 
 LINKS = "links"  # in the state directory
-# The kubelet admits one pod at a time, so it gets its answer before anything follows a grant.
-_AFTER_GRANT_SECONDS = 0.02
+# The kubelet admits one pod at a time, so it gets its answer before anything follows a grant. Within this
+# time it has usually said whose grant that was, and the followers then work once for both.
+_AFTER_GRANT_SECONDS = 0.15
 
 
 def first_state(options: Options) -> State:

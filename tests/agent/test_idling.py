@@ -122,6 +122,28 @@ async def test_each_of_two_mounts_in_a_row_is_heard(host, kubelet, start_agent):
         await kubelet.until_allocatable(WIDGET, count)
 
 
+@pytest.mark.parametrize("plugged_meanwhile", [False, True])
+async def test_a_new_name_in_a_watched_directory_needs_a_second_reading_only_after_an_event(
+    host, plugged_meanwhile
+):
+    def watch_set(name):
+        (seen := Host(host.root)).exists(f"/dev/{name}")
+        return watch_set_after_scan(seen)
+
+    host.plug("/dev/w0")
+    watcher, heard = Watcher(), asyncio.Event()
+    with watcher.subscribe(heard.set) as other, watcher.subscribe(asyncio.Event().set) as reader:
+        other.follow(watch_set("w1"))
+        reader.follow(watch_set("w0"))
+        reader.begin_reading()
+        read = watch_set("w1")
+        read.directories = {str(host.path("/dev")): {"w1"}}  # Other tests make events in those above it.
+        if plugged_meanwhile:
+            host.plug("/dev/w1")
+            await heard.wait()
+        assert reader.follow(read) == plugged_meanwhile
+
+
 def test_only_a_mount_on_the_way_matters(host):
     (seen := Host(host.root)).glob("/dev/w*")
     watch_set = watch_set_after_scan(seen)

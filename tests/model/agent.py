@@ -61,6 +61,7 @@ class Agent:
         self._inputs = {}  # by part: what it last worked from
         self._host_changed = False
         self._checkpoint, self._next_poll, self._last_answer = None, 0, None
+        self._urgency = urgency(self.snapshot)
         self._written = None  # the resources that may have files
         self._waits, self._remedies, self._carried_out = {}, {}, set()
         self._stopped_for = frozenset()
@@ -78,6 +79,9 @@ class Agent:
         self.state = apply(self.state, event, self.node.now)
         self.snapshot = derive(self.state, self.node.now, self.snapshot)
         self._to_scan |= self._rescans.due(self.snapshot, self.providers)
+        before, self._urgency = self._urgency, urgency(self.snapshot)
+        if self._urgency.exceeds(before):
+            self.notice_kubelet()
 
     def configure(self, providers):
         changed = {key for key, provider in providers.items() if self.providers.get(key) != provider}
@@ -180,15 +184,15 @@ class Agent:
         return min((time for time in times if time > self.node.now), default=math.inf)
 
     def _poll_kubelet(self):
-        poll, granted = urgency(self.snapshot)
         is_needed = is_kubelet_needed(self.snapshot)
-        if self._is_new("kubelet", (poll, granted, is_needed)):
+        if self._is_new("kubelet", is_needed):
             self.notice_kubelet()
         if self.node.now < self._next_poll:
             return
         if is_needed and self._could_learn_from_kubelet():
             self._ask_kubelet()
-        self._next_poll = self.node.now + (poll or _IDLE_POLL_SECONDS) if is_needed else math.inf
+        poll = min(self._urgency.poll_seconds, _IDLE_POLL_SECONDS)
+        self._next_poll = self.node.now + poll if is_needed else math.inf
 
     def _ask_kubelet(self):
         node = self.node

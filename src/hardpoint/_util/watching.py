@@ -49,6 +49,11 @@ class Subscription:
         self.names: dict[Watch, _Names] = {}
         self.sources: set[_SourceType] = set()
         self.lacks_watches = False
+        self._reading_began_at = -math.inf
+
+    def begin_reading(self) -> None:
+        """With this, the next `follow` can vouch for new names in a directory that has been watched since."""
+        self._reading_began_at = time.monotonic()
 
     def follow(self, watch_set: WatchSet) -> bool:
         """Watch this from now on. True if some of it is new, and so may have changed unseen."""
@@ -70,7 +75,8 @@ class Subscription:
             else:
                 # Two paths share a watch if they are one directory, as with a bind mount.
                 self.names[watch] = _union(names, self.names.get(watch, set()))
-                is_new |= not _covers(before.get(watch, set()), names)
+                was_quiet = self._watcher.quiet_since[watch] < self._reading_began_at
+                is_new |= not (was_quiet or _covers(before.get(watch, set()), names))
         self._watcher.tidy(before.keys() - self.names.keys())
         return is_new
 
@@ -102,6 +108,7 @@ class Watcher:
     def __init__(self) -> None:
         self.error_log = ErrorLog(log, "watching for changes")
         self.sources: dict[_SourceType, EventSource] = {}
+        self.quiet_since: dict[Watch, float] = {}  # the time of each watch's last event, or of its start
         self._source_errors: dict[_SourceType, ErrorLog] = {}
         self._subscriptions: list[Subscription] = []
         self._inotify: Inotify | None = None
@@ -129,13 +136,16 @@ class Watcher:
             self._inotify = Inotify()
             self._reader = asyncio.create_task(self._read(self._inotify))
             self._reader.add_done_callback(self._reader_ended)
-        return self._inotify.add_watch(directory, _ENTRIES | Mask.CLOSE_WRITE if writes else _ENTRIES)
+        watch = self._inotify.add_watch(directory, _ENTRIES | Mask.CLOSE_WRITE if writes else _ENTRIES)
+        self.quiet_since.setdefault(watch, time.monotonic())
+        return watch
 
     def tidy(self, dropped: set[Watch]) -> None:
         """Close those of `dropped` and of the sources that nobody needs, and open the missing sources."""
         for watch in dropped:
             is_needed = any(watch in subscription.names for subscription in self._subscriptions)
             if self._inotify and not is_needed:
+                self.quiet_since.pop(watch, None)
                 # The kernel may have removed it already, with its directory.
                 with contextlib.suppress(OSError):
                     self._inotify.rm_watch(watch)
@@ -151,6 +161,8 @@ class Watcher:
 
     async def _read(self, inotify: Inotify) -> None:
         async for event in inotify:
+            if event.watch in self.quiet_since:
+                self.quiet_since[event.watch] = time.monotonic()
             for subscription in self._subscriptions:
                 if subscription.is_affected_by(event):
                     subscription.wake()
@@ -160,6 +172,7 @@ class Watcher:
         if self._inotify:
             self._inotify.close()
         self._inotify = None
+        self.quiet_since.clear()
         if reader.cancelled():
             return
         self._reader_failed_at = time.monotonic()

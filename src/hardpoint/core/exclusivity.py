@@ -45,6 +45,8 @@ def has_one_holder(device: Device) -> bool:
 
 def reach_of(allocation: Allocation, catalog: Catalog) -> tuple[Hardware, ...]:
     """A scan can find a promised file in its new place before the promise has been followed there."""
+    if not allocation.has_files_that_move:
+        return allocation.reach
     pieces = list(allocation.reach)
     for promise in allocation.promises:
         for file in catalog.moving_files.get(promise.role, ()) if promise.moves else ():

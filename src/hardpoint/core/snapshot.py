@@ -85,7 +85,7 @@ class Offer(Struct, frozen=True, dict=True):
 
     @cached_property
     def has_files_that_move(self) -> bool:
-        return any(moves(device) for device in self.resource.devices)
+        return any(map(moves, self.resource.devices))
 
     @cached_property
     def has_grant_files(self) -> bool:

@@ -30,6 +30,8 @@ class HostWatch:
 
     def begin(self) -> Host:
         """The host for one reading."""
+        assert self._subscription
+        self._subscription.begin_reading()
         self._reads_after_event, self._has_event = self._has_event, False
         self.wake.clear()
         return Host(self._options.host_root, self._options.state_dir)

@@ -9,9 +9,11 @@ import asyncio
 import functools
 import glob
 import logging
+import math
 import os
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from grpclib.client import Channel
 
@@ -101,16 +103,24 @@ def recorded_grant(entry: PodDevicesEntry, links: str, host: Host) -> RecordedGr
     )
 
 
-def urgency(snapshot: Snapshot) -> tuple[float | None, frozenset[object]]:
-    """How often holders must be polled for, if at all, and the grants that wait for their pods' names."""
+class Urgency(NamedTuple):
+    poll_seconds: float  # It is infinite while nothing is held.
+    grants: frozenset[object]  # These wait for their pods' names.
+
+    def exceeds(self, before: "Urgency") -> bool:
+        """Whether the next question must come sooner than was planned."""
+        return self.poll_seconds < before.poll_seconds or not self.grants <= before.grants
+
+
+def urgency(snapshot: Snapshot) -> Urgency:
     granted = frozenset(
         (held.device, held.since) for held in snapshot.allocations if held.phase is Phase.GRANTED
     )
     if _waits_for_an_end(snapshot):
-        return _END_SECONDS, granted
+        return Urgency(_END_SECONDS, granted)
     if is_confirming(snapshot):
-        return CONFIRM_SECONDS, granted
-    return _POLL_SECONDS if snapshot.allocations else None, granted
+        return Urgency(CONFIRM_SECONDS, granted)
+    return Urgency(_POLL_SECONDS if snapshot.allocations else math.inf, granted)
 
 
 def is_confirming(snapshot: Snapshot) -> bool:
@@ -141,7 +151,7 @@ class KubeletSource:
         self._core = core
         self._wake = Wakeup()
         self._turn = asyncio.Lock()  # An older answer must not follow a newer one.
-        self._urgency = core.select(urgency)
+        self._urgency = urgency(core.snapshot.value)
         self._is_needed = core.select(is_kubelet_needed)
         self._checkpoint: Checkpoint | None = None
         self._channel: Channel | None = None  # It stays open while this source runs.
@@ -152,6 +162,7 @@ class KubeletSource:
         self._failures = 0
         self._has_news = True
         self._error_log = ErrorLog(log, "tracking holders")
+        core.snapshot.listen(self._follow_urgency)
 
     def rely_on(self, streams: Latest[tuple[object, ...]]) -> None:
         """A kubelet that dies leaves its sockets, so the end of a plugin's stream is the only sign of it."""
@@ -186,7 +197,15 @@ class KubeletSource:
         path = socket_path(self._options.kubelet_root)
         with self._watcher.subscribe(self._on_news) as subscription, dial(path) as self._channel:
             step = functools.partial(self._step, subscription)
-            await reconcile("tracking holders", step, on=[self._urgency, self._is_needed], wake=self._wake)
+            try:
+                await reconcile("tracking holders", step, on=[self._is_needed], wake=self._wake)
+            finally:
+                self._channel = None
+
+    def _follow_urgency(self) -> None:
+        before, self._urgency = self._urgency, urgency(self._core.snapshot.value)
+        if self._urgency.exceeds(before):
+            self._wake.set()
 
     async def _list_pods(self, seconds: float) -> Sequence[PodResources]:
         if self._channel is None:
@@ -218,12 +237,12 @@ class KubeletSource:
             subscription.follow(watch_set_for([checkpoint, socket_path(options.kubelet_root), drivers]))
         await self._refresh_and_count_failures()
 
-        poll, _ = self._urgency.value
+        poll = self._urgency.poll_seconds
         if 0 < self._failures <= _QUIET_FAILURES:
-            return min(poll or CONFIRM_SECONDS, CONFIRM_SECONDS)
+            return min(poll, CONFIRM_SECONDS)
         # News gets one more look, since the kubelet's list lags behind its checkpoint.
-        if poll or had_news or self._failures or not self._are_grants_announced(drivers):
-            return subscription.interval(poll or _POLL_SECONDS)
+        if poll < math.inf or had_news or self._failures or not self._are_grants_announced(drivers):
+            return subscription.interval(min(poll, _POLL_SECONDS))
         return subscription.timeout(_POLL_SECONDS)
 
     def _are_grants_announced(self, drivers: str) -> bool:

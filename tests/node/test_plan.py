@@ -4,7 +4,7 @@ import jsonpatch
 import pytest
 
 from hardpoint import Device, NodeFacts, Provider, Resource
-from hardpoint.controllers.node.facts import PUBLISHED, plan, shortfalls, taint_removal
+from hardpoint.controllers.node.facts import PUBLISHED, plan, taint_removal, why_taint_stays
 from hardpoint.core.snapshot import Offer, Snapshot
 
 EPC = "sgx.intel.com/epc"
@@ -111,4 +111,4 @@ def test_only_the_startup_taint_is_removed():
 def test_what_the_taint_waits_for(allocatable, changes, api, sliced, waits):
     resource = Resource(**{"name": "a.b/c", "devices": [Device("x"), Device("y")]} | changes)
     snapshot = Snapshot({"a.b/c": Offer(resource, api, "key", Provider())})
-    assert bool(shortfalls(node(allocatable), snapshot, {"a.b/c": 2}, sliced)) == waits
+    assert bool(why_taint_stays(node(allocatable), snapshot, {"a.b/c": 2}, sliced)) == waits

@@ -74,6 +74,7 @@ def _parts(context: Context, reloader: Reloader) -> Parts:
         **context.sources.parts,
         "reloading": reloader.run,
         "notifying systemd": partial(notify_when_scanned, context.core),
+        "logging changes": partial(keep_journal, context.core.snapshot, context.options.host_root),
     }
     if context.options.observe:
         from hardpoint.agent.observing import observe
@@ -83,9 +84,7 @@ def _parts(context: Context, reloader: Reloader) -> Parts:
         parts |= _serving_parts(context)
         parts["watching the ConfigMap"] = reloader.watch_config_map
         parts["storing the config in force"] = reloader.keep_on_disk
-    return parts | {
-        "logging changes": partial(keep_journal, context.core.snapshot, context.options.host_root)
-    }
+    return parts
 
 
 def _serving_parts(context: Context) -> Parts:

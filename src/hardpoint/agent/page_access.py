@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from hardpoint._util.aio import reconcile
 from hardpoint._util.gosyntax import split_address
+from hardpoint.linux.addresses import is_loopback
 
 if TYPE_CHECKING:
     from hardpoint.controllers.node.mirror import NodeMirror
@@ -65,10 +66,7 @@ def _reaches_the_network(listen: str) -> bool:
     if not listen:
         return False
     host, _ = split_address(listen)
-    try:
-        return not ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host != "localhost"
+    return not is_loopback(host)
 
 
 def _pod_uid() -> str:

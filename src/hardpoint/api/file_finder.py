@@ -12,7 +12,7 @@ import stat
 from msgspec.structs import replace
 
 from hardpoint.api.hardware import behind, disks_at, numbers_of, plug_of
-from hardpoint.api.identity import DeviceFile, Hardware, HardwareId
+from hardpoint.api.identity import DeviceFile, HardwareId
 from hardpoint.api.model import natural_order
 from hardpoint.linux import pci
 from hardpoint.linux.devfs import is_utf8
@@ -230,8 +230,3 @@ def _with_wildcard(step: str) -> str:
         if pattern.search(literal):
             return pattern.sub(wildcard, literal, count=1)
     return literal
-
-
-def function_of(hardware: tuple[Hardware, ...]) -> str:
-    """The address of the PCI function among these; empty if there is none."""
-    return next((piece.name for piece in hardware if piece.kind == "pci"), "")

@@ -6,6 +6,7 @@ to the next thing that is plugged in. `HardwareId` says which physical thing tha
 """
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -22,6 +23,11 @@ class Hardware(Struct, frozen=True, order=True, array_like=True):
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
+
+
+def function_of(hardware: Iterable[Hardware] | None) -> str:
+    """The address of the first PCI function among these; empty if there is none."""
+    return next((piece.name for piece in hardware or () if piece.kind == "pci"), "")
 
 
 class HardwareId(Struct, frozen=True, order=True, omit_defaults=True, forbid_unknown_fields=True):

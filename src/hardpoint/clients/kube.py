@@ -5,7 +5,6 @@ Dicts keep fields that this release does not know, and spare the memory of gener
 
 import asyncio
 import contextlib
-import ipaddress
 import os
 import random
 import ssl
@@ -22,6 +21,7 @@ from hardpoint._util.aio import Backoff
 from hardpoint._util.errors import ConfigError, HardpointError
 from hardpoint._util.logs import ErrorLog
 from hardpoint.clients.credentials import Access, CredentialError, NoClusterError, service_account_access
+from hardpoint.linux.addresses import is_loopback
 
 Object = dict[str, Any]
 
@@ -75,7 +75,7 @@ class Client:
             verify=access.tls,
             auth=access.auth,
             proxy=access.proxy,
-            trust_env=not _is_loopback(httpx2.URL(access.server).host),  # as kubectl treats HTTPS_PROXY
+            trust_env=not is_loopback(httpx2.URL(access.server).host),  # as kubectl treats HTTPS_PROXY
             timeout=_TIMEOUT,
             headers=[(b"User-Agent", b"hardpoint"), *access.headers],
         )
@@ -231,13 +231,6 @@ class Client:
 class _WatchEvent(msgspec.Struct):
     type: str
     object: Object
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 async def _lines(response: httpx2.Response) -> AsyncIterator[bytearray]:

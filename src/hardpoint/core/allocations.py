@@ -13,7 +13,7 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hardpoint.api.identity import DeviceFile, Hardware
+from hardpoint.api.identity import DeviceFile, Hardware, function_of
 from hardpoint.api.model import Api, Grant
 from hardpoint.core.promises import Promise
 
@@ -157,6 +157,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         return {(holder.namespace, holder.pod) for holder in self.holders if holder.pod}
 
     @property
+    def is_pci_function(self) -> bool:
+        return bool(function_of(self.hardware))
+
+    @property
     def missing_files(self) -> list[Promise]:
         return [promise for promise in self.promises if promise.away]
 
@@ -210,10 +214,6 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         # A look at the containers that was taken while it was unlisted still holds.
         keeps_time = self.phase is Phase.UNLISTED and phase is Phase.TERMINATING
         return replace(self, phase=phase, since=self.since if keeps_time else now)
-
-    @property
-    def is_pci_function(self) -> bool:
-        return any(piece.kind == "pci" for piece in self.hardware)
 
     def after_absence(self, asked_at: float, now: float) -> "Allocation":
         """A list that was asked for at that time does not have it."""

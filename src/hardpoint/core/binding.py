@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from hardpoint._util.errors import HardpointError
-from hardpoint.api.identity import Hardware
+from hardpoint.api.identity import Hardware, function_of
 from hardpoint.api.model import Device, Grant
 from hardpoint.core.allocations import Allocation
 from hardpoint.core.catalog import Catalog
@@ -85,7 +85,7 @@ def _beside_files(device: Device) -> tuple[Hardware, ...]:
 def stands_for(allocation: Allocation, device: Device) -> bool:
     """Whether the device that a scan has under an allocation's ID is the hardware that was granted."""
     moving = [promise for promise in allocation.promises if promise.moves and not promise.is_left_to_provider]
-    if not moving or any(piece.kind == "pci" for piece in device.hardware or ()):
+    if not moving or function_of(device.hardware):
         return True  # The ID of a PCI function is its address.
     promised_paths = {promise.path for promise in moving}
     files = [file for path, file in device.files.items() if file.hardware or path in promised_paths]

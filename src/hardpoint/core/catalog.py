@@ -7,7 +7,7 @@ device that was removed from the config goes at once. The catalog joins the hist
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 import msgspec
@@ -289,6 +289,9 @@ class Catalog(Struct, frozen=True, dict=True):
                     message = f"{offer.resource.name} of {offer.key} is not served: {first.key} has that name"
                     warnings.append(NodeWarning(WarningReason.NOT_SERVED, message))
         return warnings
+
+    def resources_with_any(self, hardware: Iterable[Hardware]) -> set[str]:
+        return {resource for piece in hardware for resource in self.resources_with.get(str(piece), ())}
 
     def settings_digest(self, resource: str) -> str:
         offer = self.offers.get(resource)

@@ -110,13 +110,10 @@ def _adopt_claimed(
 ) -> None:
     """An allocation that was known from the kubelet's list alone becomes the record's."""
     adopted = Allocation(*claimed.device, "dra", Phase.RUNNING, now, bound=False)
+    key = claimed.device, record.namespace, record.name
     for index, allocation in enumerate(allocations):
         is_listed_only = allocation.api == "dra" and not allocation.claim_uid
-        if is_listed_only and _claim_key(allocation.holders[0]) == (
-            claimed.device,
-            record.namespace,
-            record.name,
-        ):
+        if is_listed_only and _claim_key(allocation.holders[0]) == key:
             adopted = allocations.pop(index).after(Fact.LISTED, now)
             break
     listed = [holder for holder in adopted.holders if holder.pod]

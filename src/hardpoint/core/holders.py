@@ -106,9 +106,8 @@ class _PluginMatcher:
         if not allocation.holders:
             allocation = replace(allocation, holders=(unnamed,), other_containers=containers)
         if self._event.listed is None:  # The checkpoint stands in, but it cannot bring a pod back.
-            return (
-                allocation.after(Fact.LISTED, self._now) if allocation.phase is Phase.GRANTED else allocation
-            )
+            is_new = allocation.phase is Phase.GRANTED
+            return allocation.after(Fact.LISTED, self._now) if is_new else allocation
         pods = self._possible_pods(allocation)
         if self._event.listed.pods.isdisjoint(pods):
             return self._absent(allocation, mention)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hardpoint._util.logs import printable
-from hardpoint.api.identity import DeviceFile, Hardware
+from hardpoint.api.identity import DeviceFile, Hardware, function_of
 from hardpoint.api.model import Device
 from hardpoint.core.allocations import Allocation
 
@@ -65,7 +65,7 @@ def _name(id: str, place: str, product: str) -> Name:
 
 
 def _place(hardware: Iterable[Hardware], paths: Sequence[str], interface: str = "") -> str:
-    function = next((piece.name for piece in hardware if piece.kind == "pci"), "")
+    function = function_of(hardware)
     if not function:
         return some(paths, " + ")
     return f"{interface} at {function}" if interface else f"PCI function {function}"

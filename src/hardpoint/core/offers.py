@@ -44,10 +44,7 @@ def build_offers(
 
     footprints = defaultdict(list)
     for footprint in _footprints(state, offers, allocations):
-        names = (str(piece) for piece in footprint.reach)
-        for resource in {
-            resource for name in names for resource in state.catalog.resources_with.get(name, ())
-        }:
+        for resource in state.catalog.resources_with_any(footprint.reach):
             if not (excused and excused(state.catalog.offers[resource], footprint.allocation)):
                 footprints[resource].append(footprint)
     return {

@@ -97,9 +97,9 @@ class GrantWriter:
 
         def write(snapshot: Snapshot) -> tuple[set[str], dict[str, str]]:
             resources = resources_with_files(snapshot) | self._written
-            return resources, self._write_resources(snapshot, resources, host) | self._write_claims(
-                snapshot, host
-            )
+            failures = self._write_resources(snapshot, resources, host)
+            failures |= self._write_claims(snapshot, host)
+            return resources, failures
 
         resources, failures = await self._in_turn(write)
         self._report({*resources, *self._core.state.unwritten}, failures)

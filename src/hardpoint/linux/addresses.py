@@ -1,4 +1,4 @@
-"""The addresses that a node must keep or reach: its own, and the API server's."""
+"""IP addresses as text, such as those that a node must keep or reach: its own, and the API server's."""
 
 import contextlib
 import ipaddress
@@ -13,6 +13,14 @@ def ip_addresses(candidates: Iterable[str]) -> list[str]:
         with contextlib.suppress(ValueError):
             addresses.append(str(ipaddress.ip_address(text.strip())))
     return addresses
+
+
+def is_loopback(host: str) -> bool:
+    """`host` is an address or a name."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def addresses_in_environment() -> list[str]:

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from hardpoint._util.aio import Backoff, in_daemon_thread, keep_running, reconcile
 from hardpoint._util.watching import Watcher
-from hardpoint.api.file_finder import function_of
-from hardpoint.api.identity import Hardware, HardwareId
+from hardpoint.api.identity import Hardware, HardwareId, function_of
 from hardpoint.api.model import Held, Scan
 from hardpoint.api.provider import Provider
 from hardpoint.config import DEVICES, Options
@@ -45,7 +44,7 @@ def held_for_scan(snapshot: Snapshot, key: str) -> Held:
     for resource, offer in snapshot.offers.items():
         # A PCI function's ID is its address, which means the same also after it has been away.
         for device in offer.resource.devices if offer.key == key else ():
-            if function_of(device.hardware or ()) != device.id:
+            if function_of(device.hardware) != device.id:
                 break
             hardware[resource, device.id] = device.hardware or ()
     for allocation in snapshot.allocations:
@@ -149,7 +148,7 @@ def _affected(
     if functions_changed:
         for offer in snapshot.offers.values():
             first = offer.resource.devices[:1]
-            if offer.resource.attached or not first or function_of(first[0].hardware or ()):
+            if offer.resource.attached or not first or function_of(first[0].hardware):
                 keys.add(offer.key)
         # One that offers nothing may have left out all of its functions for a holder's sake.
         offering = {offer.key for offer in snapshot.offers.values()}

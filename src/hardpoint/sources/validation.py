@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from hardpoint.api.file_finder import FileFinder, function_of
+from hardpoint.api.file_finder import FileFinder
 from hardpoint.api.hardware import hardware_of
-from hardpoint.api.identity import DeviceFile
+from hardpoint.api.identity import DeviceFile, function_of
 from hardpoint.api.model import EMPTY, Device, NodeFacts, Resource, Scan
 from hardpoint.core.limits import MAX_DEVICES
 from hardpoint.linux.host import Host
@@ -58,20 +58,18 @@ def _typed_devices(devices: Sequence[Device], before: Sequence[Device]) -> Itera
 
 def _with_hardware(devices: Sequence[Device], host: Host, before: Sequence[Device]) -> Iterator[Device]:
     finder = FileFinder(host)
-    functions = {
-        device.id: device for device in before if device.exclusive and function_of(device.hardware or ())
-    }
+    functions = {device.id: device for device in before if device.exclusive and function_of(device.hardware)}
     last, completed = Device(""), Device("", hardware=())
     for device in devices:
-        is_replica = device.grant is last.grant and (device.hardware, device.files) == (
-            last.hardware,
-            last.files,
-        )
-        if not is_replica:
+        if not _is_replica(device, last):
             hardware = hardware_of(device.grant, host) if device.hardware is None else device.hardware
             files = device.files or _files(device, finder, _unchanged_files(device, functions.get(device.id)))
             last, completed = device, replace(device, hardware=hardware, files=files)
         yield replace(device, hardware=completed.hardware, files=completed.files)
+
+
+def _is_replica(device: Device, other: Device) -> bool:
+    return device.grant is other.grant and device.hardware == other.hardware and device.files == other.files
 
 
 def _unchanged_files(device: Device, before: Device | None) -> Mapping[str, DeviceFile]:
@@ -85,7 +83,7 @@ def _files(
     device: Device, finder: FileFinder, unchanged: Mapping[str, DeviceFile]
 ) -> Mapping[str, DeviceFile]:
     files = {}
-    function = function_of(device.hardware or ())
+    function = function_of(device.hardware)
     for item in device.grant.nodes or device.grant.mounts:
         with contextlib.suppress(OSError, ValueError):  # The runtime cannot open it either.
             file = unchanged.get(item.host_path) or finder.identify(item.host_path, function)

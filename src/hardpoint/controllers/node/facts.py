@@ -109,8 +109,8 @@ def plan(
     return Plan(patch, frozenset(owned), frozenset(foreign))
 
 
-def shortfalls(node: Node, snapshot: Snapshot, expected: Mapping[str, int], sliced: bool) -> list[str]:
-    """Why the startup taint must stay. `sliced` says that DRA devices are published."""
+def why_taint_stays(node: Node, snapshot: Snapshot, expected: Mapping[str, int], sliced: bool) -> list[str]:
+    """Empty once the startup taint can go. `sliced` says that DRA devices are published."""
     reasons = []
     for name, least in expected.items():
         offer = snapshot.offers.get(name)

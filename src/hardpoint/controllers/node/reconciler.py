@@ -9,7 +9,7 @@ from hardpoint._util.aio import Backoff, Latest, reconcile
 from hardpoint._util.logs import ErrorLog
 from hardpoint.clients.kube import ApiError, Object
 from hardpoint.config import Options
-from hardpoint.controllers.node.facts import Key, Plan, changed_keys, plan, shortfalls, taint_removal
+from hardpoint.controllers.node.facts import Key, Plan, changed_keys, plan, taint_removal, why_taint_stays
 from hardpoint.controllers.node.mirror import NodeMirror
 from hardpoint.core.snapshot import Snapshot
 
@@ -35,7 +35,7 @@ class NodeReconciler:
         self._refusal_log = ErrorLog(log, "publishing")
         self._refusal_backoff = Backoff(2, 300)
         self._retry_refused_at = 0.0
-        self._shortfalls: list[str] = []
+        self._why_taint_stays: list[str] = []
 
     async def run(self) -> None:
         await reconcile(
@@ -136,10 +136,10 @@ class NodeReconciler:
         patch = taint_removal(node, key) if key else []
         if not patch:
             return
-        reasons = shortfalls(node, self._snapshot.value, self._options.expected, self._sliced.value)
-        if reasons and reasons != self._shortfalls:
+        reasons = why_taint_stays(node, self._snapshot.value, self._options.expected, self._sliced.value)
+        if reasons and reasons != self._why_taint_stays:
             log.info("keeping the taint %s: %s", key, "; ".join(reasons))
-        self._shortfalls = reasons
+        self._why_taint_stays = reasons
         if not reasons:
             await self._mirror.write_limit.wait()
             await self._mirror.patch_spec(patch)

@@ -102,9 +102,8 @@ class Admissions:
         if any(allocation.holders for allocation in self._allocations(resource, ids)):
             core.send(GivenAgain(resource, ids))
         offer = core.snapshot.value.offers.get(resource)
-        by_cdi = bool(offer and offer.has_files_that_move) and _needs_cdi(
-            self._options.host_root, core.state.kubelet
-        )
+        needs_links = bool(offer and offer.has_files_that_move)
+        by_cdi = needs_links and _needs_cdi(self._options.host_root, core.state.kubelet)
 
         def grant() -> wire.ContainerAllocateResponse:
             request = ContainerRequest(resource, ids, checkpoint_version(self._options), by_cdi)

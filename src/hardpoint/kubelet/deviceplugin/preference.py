@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
+from hardpoint.api.identity import function_of
 from hardpoint.api.model import Device, Hardware
 from hardpoint.core.snapshot import Offer
 
@@ -104,7 +105,7 @@ def _placements(device: Device) -> list[tuple[str, str]]:
 
 
 def _is_function(device: Device) -> bool:
-    return device.exclusive and any(hardware.kind == "pci" for hardware in device.hardware or ())
+    return device.exclusive and bool(function_of(device.hardware))
 
 
 def _is_away(device: Device) -> bool:

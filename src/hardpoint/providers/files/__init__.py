@@ -4,7 +4,7 @@ import base64
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from msgspec.structs import force_setattr, replace
 
@@ -31,6 +31,14 @@ _CONTROL_FILES = {
     "/dev/snd/timer",
     "/dev/snd/seq",
 }
+
+
+class _Use(NamedTuple):
+    path: str
+    leads_to: str  # what the node itself uses
+
+    def __str__(self) -> str:
+        return f"{self.path} is not offered: it leads to {self.leads_to}; {REMEDY}"
 
 
 # Unknown keys are only warned of, so that every file that works with generic-device-plugin loads.
@@ -60,8 +68,8 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
         devices: dict[str, Device] = {}
         missing: list[str] = [] if self.groups else ["it has no preset, path, usb or groups"]
         warnings = [warning for group in self.groups for warning in group.warnings(host)]
-        withdrawn: dict[str, str] = {}
-        free = self._not_in_use(self._units(host, held, missing), host, withdrawn)
+        in_use: dict[str, _Use] = {}
+        free = self._not_in_use(self._units(host, held, missing), host, in_use)
         for unit, holders in _distinct(free, warnings):
             if len(devices) > MAX_COUNT:
                 break  # The agent refuses a list this long, so the rest would only cost memory.
@@ -77,10 +85,11 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
                 files=unit.files,
             )
             devices |= {id: replace(device, id=id) for id in holders.ids(unit.identity)}
-        left_out = _summary(withdrawn.values())
+        left_out = _summary(in_use.values())
         warnings += left_out
         missing += [] if devices else left_out
-        withdrawn = dict.fromkeys(self._regrouped(host, held, devices), _REGROUPED) | withdrawn
+        withdrawn = dict.fromkeys(self._regrouped(host, held, devices), _REGROUPED)
+        withdrawn |= {id: str(use) for id, use in in_use.items()}
         has_bus_nodes = any(spec.bus for group in self.groups for spec in group.usb)
         environment = BusVariable(name) if has_bus_nodes else None
         old_socket = f"gdp-{base64.b64encode(name.encode()).decode()}-*.sock"
@@ -92,17 +101,16 @@ class DeviceFiles(Settings, frozen=True, kw_only=True, forbid_unknown_fields=Fal
         )
 
     def _not_in_use(
-        self, units: Iterable[tuple[Unit, Holders]], host: Host, withdrawn: dict[str, str]
+        self, units: Iterable[tuple[Unit, Holders]], host: Host, left_out: dict[str, _Use]
     ) -> Iterator[tuple[Unit, Holders]]:
-        """Leaves out what the node itself uses, and says why in `withdrawn`, by ID."""
+        """Leaves out what the node itself uses, and says why in `left_out`, by ID."""
         in_use = InUse(host)
         for unit, holders in units:
             paths = [] if self.allow_in_use else [node.host_path for node in unit.grant.nodes]
             for path in paths:
                 use = in_use.behind_path(path)
                 if use:
-                    reason = f"{path} is not offered: it leads to {use}; {REMEDY}"
-                    withdrawn |= dict.fromkeys(holders.ids(unit.identity), reason)
+                    left_out |= dict.fromkeys(holders.ids(unit.identity), _Use(path, use))
                     break
             else:
                 yield unit, holders
@@ -158,12 +166,12 @@ def _granted_files(hardware: Iterable[Hardware]) -> set[tuple[str, int]]:
     return {(str(piece), piece.inode) for piece in hardware if piece.inode}
 
 
-def _summary(reasons: Iterable[str]) -> list[str]:
+def _summary(uses: Iterable[_Use]) -> list[str]:
     """One line for each thing that is in use, however many files lead to it."""
-    by_use: dict[str, str] = {}
-    for reason in reasons:
-        by_use.setdefault(reason.partition(" is not offered: ")[2], reason)
-    return list(by_use.values())
+    first: dict[str, _Use] = {}
+    for use in uses:
+        first.setdefault(use.leads_to, use)
+    return list(map(str, first.values()))
 
 
 def _reach(unit: Unit) -> frozenset[str]:

@@ -299,6 +299,22 @@ def test_an_init_container_that_no_agent_knows_of_does_not_start_with_another_st
         assert not pod.files and "create the pod again" in pod.why_waiting
 
 
+def test_a_stale_container_is_not_restarted_while_a_new_kubelet_does_not_list_its_lost_claim():
+    with Machine() as machine:
+        machine.do("edit_entry", "one", Entry("serial", 1, PLUGIN, "restart"))
+        machine.do("edit_entry", "two", Entry("zigbee", 1, DRA, "restart"))
+        for stick in ("a", "zigbee"):
+            machine.do("plug_or_unplug", stick)
+        machine.do("start_pod", 0, 0, 1)
+        (pod,) = machine.node.pods.values()
+        assert len(pod.requests) == 2
+        machine.do("plug_or_unplug", "zigbee")
+        machine.do("replug", 0)
+        for order in range(8):
+            machine.do("restart_kubelet", 40, order=order)
+    assert not machine.oracle.counts["restarts"]
+
+
 def live(day, api):
     with Machine(day.runtime) as machine:
         for step in day.steps(api):

@@ -29,17 +29,27 @@ def faults(state: State, offers: Mapping[str, Offer]) -> Iterator[Fault]:
                 yield from _fault(state, offer, allocation, holder)
 
 
-def _fault(state: State, offer: Offer | None, allocation: Allocation, holder: Holder) -> Iterator[Fault]:
-    id = allocation.id
-    condition = offer.uncordoned(id) if offer else HEALTHY
+def trouble_of(allocation: Allocation, offer: Offer | None) -> Condition | None:
+    """None unless its device is unhealthy or lost, whoever its holders are."""
+    condition = offer.uncordoned(allocation.id) if offer else HEALTHY
     if offer and offer.api != allocation.api and not own_device({allocation.resource: offer}, allocation):
         condition = HEALTHY  # That ID is the other API's now, so only the promises can say.
+    if condition.kind is Kind.UNHEALTHY:
+        return condition
+    if allocation.missing_files or (condition.kind is Kind.LOST and not _is_followed(allocation)):
+        return Condition(Kind.LOST)
+    return None
+
+
+def _fault(state: State, offer: Offer | None, allocation: Allocation, holder: Holder) -> Iterator[Fault]:
+    id = allocation.id
+    trouble = trouble_of(allocation, offer)
     cordoned = is_cordoned(state, offer, allocation)
     outcome = state.outcomes.get(id)
-    if condition.kind is Kind.UNHEALTHY:
-        failed = bool(allocation.missing_files) or _has_stopped_working(state, allocation, condition)
-        yield Fault(holder, "unhealthy", condition.message, cordoned, failed)
-    elif allocation.missing_files or (condition.kind is Kind.LOST and not _is_followed(allocation)):
+    if trouble and trouble.kind is Kind.UNHEALTHY:
+        failed = bool(allocation.missing_files) or _has_stopped_working(state, allocation, trouble)
+        yield Fault(holder, "unhealthy", trouble.message, cordoned, failed)
+    elif trouble:
         yield Fault(holder, "lost", why_missing(state, allocation), cordoned, hardware_failed=True)
     elif holder.claim and outcome and id not in state.attachments:
         yield Fault(holder, "unattached", outcome.problem, cordoned)

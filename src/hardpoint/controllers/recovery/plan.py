@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from hardpoint.core.allocations import Allocation, Holder
+from hardpoint.core.faults import trouble_of
 from hardpoint.core.snapshot import Fault, Snapshot
 
 SETTLE_SECONDS = 0.5  # This is for a device's other files, and for the link or the spec that leads to it.
@@ -60,11 +61,10 @@ def _remedies(snapshot: Snapshot, waiting: Waits) -> Iterator[Remedy]:
 
 
 def _is_ready(allocation: Allocation, snapshot: Snapshot) -> bool:
+    """It does not go by faults, since a holder has none while the kubelet does not list it."""
     offer = snapshot.offers.get(allocation.resource)
-    faults = (fault for fault in snapshot.faults if fault.holder in allocation.holders)
-    is_away = any(fault.kind in ("lost", "unhealthy") for fault in faults)
     is_unknown = offer is not None and offer.key in snapshot.failed
-    return not (is_away or is_unknown or _is_cordoned(allocation, snapshot))
+    return not (trouble_of(allocation, offer) or is_unknown or _is_cordoned(allocation, snapshot))
 
 
 def _is_cordoned(allocation: Allocation, snapshot: Snapshot) -> bool:

@@ -68,7 +68,7 @@ def test_the_manuals_examples(kubelet):
     write_json("examples.json", examples)
 
 
-async def test_hardware_and_cordons(host, kubelet, api, start_agent):
+async def test_what_a_busy_node_stores(host, kubelet, api, start_agent, tmp_path):
     _, replug = stored.busy_host(host.root)
     agent = await start_agent(*api.flags, config=stored.CONFIG)
     api.proxied[NODE] = agent.port
@@ -84,8 +84,10 @@ async def test_hardware_and_cordons(host, kubelet, api, start_agent):
             done = await asyncio.to_thread(hardpoint, "cordon", NODE, device, "--reason", "repairs", *access)
             assert done.returncode == 0, done.stderr
     await agent.stop()
-    for name in ("hardware.json", "cordons.json"):
+    for name in ("hardware.json", "cordons.json", "baselines.json"):
         shutil.copy(agent.state_dir / name, INTO)
+    last_config = (agent.state_dir / "last-config.json").read_text()
+    (INTO / "last-config.json").write_text(last_config.replace(str(tmp_path), "/etc/hardpoint"))
     annotations = api.objects(NODES)[NODE]["metadata"]["annotations"]
     write_json("node.json", {"pods": kubelet.pods, "inodes": stored.inodes(host), "annotations": annotations})
 

@@ -1,10 +1,13 @@
 """The public toolkit."""
 
 import re
+import socket
 import subprocess
 import sys
 
 from hardpoint import Held, Host, linux
+from hardpoint.linux.polling import Recheck
+from hardpoint.linux.proc_net import netns_problem
 from hardpoint.testing import simulate
 from hardpoint.testing.onload_host import PORTS
 from tests.support import REPO
@@ -42,6 +45,15 @@ def test_a_virtual_function_has_every_documented_attribute(host):
     assert (child.vendor, child.device, child.class_code, child.driver) == (0x8086, 0x1889, 0x020000, "iavf")
     assert (child.numa_node, child.pcie_root, child.interfaces[0].name) == (0, "pci0000:00", "ens2f0v2")
     assert (child.vf_number, child.num_vfs, functions[child.physfn].num_vfs) == (2, 0, 6)
+
+
+def test_the_counters_of_proc_net_do_not_repeat_a_scan():
+    netns_problem(seen := Host(), [])
+    recheck = Recheck(seen)
+    with socket.socket(type=socket.SOCK_DGRAM) as loopback:
+        loopback.bind(("127.0.0.1", 0))
+        loopback.sendto(b"counted", loopback.getsockname())
+    assert not recheck.finds_change()
 
 
 def test_importing_it_loads_no_netlink():

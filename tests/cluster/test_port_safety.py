@@ -8,7 +8,11 @@ import sys
 
 import pytest
 
+from hardpoint.linux.host import Host, questions_of
+from hardpoint.linux.interface_use import interfaces_in_use
+from hardpoint.linux.polling import Recheck
 from hardpoint.testing import AdmissionError
+from hardpoint.testing.onload_host import PORTS
 from tests import link_tools, multicast
 from tests.cluster.ports_rig import FIRST, NIC, SECOND, SET_UP, describe, rigged
 from tests.released.files import RELEASES, released
@@ -190,6 +194,27 @@ async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(ri
     ):
         await rig.start_container()
     assert describe(pod, FIRST)
+
+
+async def test_the_timer_finds_the_uses_that_the_kernel_does_not_announce(rig):
+    await rig.configure("link set ens1f0 up", "address add 192.0.2.1/24 dev ens1f0")
+    rig.host.write("/steady/address", PORTS[FIRST][1])  # The stand-in rewrites its sysfs at any moment.
+    ports = {"ens1f0": "/steady"}
+    uses = [
+        connection(rig, "192.0.2.254"),
+        udp_server(rig, "192.0.2.1", 514),
+        ipsec(rig, "dst 192.0.2.3", "proto esp mode transport"),
+        in_file(rig, "/sys/class/iscsi_connection/c1/persistent_address", "192.0.2.9"),
+        child_in_a_pod(rig, "macvlan"),
+    ]
+    for use in uses:
+        with rig.node.entered():
+            seen = Host(rig.host.root)
+            assert not interfaces_in_use(seen, ports, []) and questions_of(seen).are_repeatable
+            recheck = Recheck(seen)
+            assert not recheck.finds_change()
+        with use, rig.node.entered():
+            assert recheck.finds_change()
 
 
 async def test_routes_in_the_kernels_name_and_deprecated_addresses_come_back(rig):

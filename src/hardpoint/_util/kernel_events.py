@@ -9,7 +9,8 @@ import socket
 from pathlib import Path
 from typing import Protocol
 
-_LINK_GROUPS = 0x1 | 0x10 | 0x40 | 0x100 | 0x400  # RTMGRP_: links; IPv4 and IPv6 addresses and routes
+# RTMGRP_: links; IPv4 and IPv6 addresses and routes; next-hop objects
+_LINK_GROUPS = 0x1 | 0x10 | 0x40 | 0x100 | 0x400 | 0x80000000
 _NETLINK_KOBJECT_UEVENT = 15
 _HEAD_BYTES = 64  # of a uevent, which starts with ACTION@DEVPATH
 # Every pod's start makes these.

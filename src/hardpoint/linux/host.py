@@ -276,7 +276,6 @@ def is_recording(host: Host) -> bool:
 
 def with_recorded(host: Host, topic: str, answers: dict[str, str]) -> dict[str, str]:
     """What this kernel says of some names, and on a bundle also what its node's kernel said."""
-    rescan_on_timer(host)
     directory = f"{BUNDLE}/{topic}"
     for name, answer in answers.items():
         record(host, f"{directory}/{name}", answer.encode())

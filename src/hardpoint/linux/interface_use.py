@@ -2,18 +2,23 @@
 
 A reason completes a sentence that starts with the interface. An address alone is no use: the node depends on
 an interface when something is built on it, or when traffic that the node needs goes through it.
+
+Addresses and routes are read once for a scan, since the kernel announces their changes. It announces nothing
+of sockets, tunnels' peers, routing rules or pods' links, so those are asked through `poll`.
 """
 
 import functools
 import re
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from hardpoint.linux import routing, sockets
 from hardpoint.linux.addresses import ip_addresses
-from hardpoint.linux.host import Host, with_recorded
+from hardpoint.linux.host import Host, poll, with_recorded
 from hardpoint.linux.netdev import mac_of
-from hardpoint.linux.pci import PciFunction, interface_names
+from hardpoint.linux.pci import PciFunction
+from hardpoint.linux.proc_net import with_default_route
 from hardpoint.linux.routing import KernelRoute, Prefix
 from hardpoint.linux.sysfs import link_target, names_in
 from hardpoint.linux.tunnels import tunnels
@@ -31,23 +36,26 @@ _SERVER_OPTION = re.compile(r"(?:^|,)(?:addr|mon_addr|traddr)=([^,]+)")
 _ADDRESS = re.compile(r"[0-9]+(?:\.[0-9]+){3}|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*")
 
 _Use = tuple[int, str]  # a link's index, or 0 for none, and the reason
-_Owners = Mapping[bytes, int]  # the link that has each address
 
 
-def netns_problem(host: Host, addresses: Iterable[str]) -> str:
-    """Why this process cannot judge or move those PCI functions' interfaces; empty if it can."""
-    ours = host.stat("/proc/self/net/dev")
-    nodes = host.stat("/proc/1/net/dev")
-    if ours is None:
-        return ""
-    # Each network namespace has procfs inodes of its own. But without hostPID, process 1 may be the pod's.
-    is_elsewhere = nodes is not None and nodes.st_ino != ours.st_ino
-    lines = (host.read("/proc/self/net/dev") or "").splitlines()
-    visible = {line.partition(":")[0].strip() for line in lines}
-    names = {name for address in addresses for name in interface_names(host, address)}
-    if is_elsewhere or (names and names.isdisjoint(visible)):
-        return "hardpoint is not in the node's network namespace; give it hostNetwork"
-    return ""
+class _Addressing(NamedTuple):
+    """The addresses and routes of the links in question."""
+
+    addresses: tuple[tuple[bytes, int], ...]  # each with its link
+    routes: tuple[KernelRoute, ...]
+
+    @property
+    def owners(self) -> dict[bytes, int]:
+        """The link of each address. Several links may have the same link-local one, so those are left out."""
+        return {address: link for address, link in self.addresses if not _is_link_local(address)}
+
+    @property
+    def links(self) -> set[int]:
+        return {link for _, link in self.addresses} | {link for route in self.routes for link in route.links}
+
+    def without(self, links: set[int]) -> "_Addressing":
+        addresses = tuple((address, link) for address, link in self.addresses if link not in links)
+        return _Addressing(addresses, tuple(route for route in self.routes if links.isdisjoint(route.links)))
 
 
 def used_by_node(host: Host, functions: Sequence[PciFunction], lifelines: Sequence[str]) -> dict[str, str]:
@@ -86,7 +94,7 @@ def interfaces_in_use(host: Host, directories: Mapping[str, str], lifelines: Seq
 def _parents_of_pods_links(host: Host, directories: Mapping[str, str]) -> dict[str, str]:
     if not directories:
         return {}
-    kinds = {child.lower: child.kind for child in children_elsewhere()}
+    kinds = {child.lower: child.kind for child in poll(host, children_elsewhere)}
     reasons = {
         _name_among(host, directories, link): f"is the parent of a {kind} link in another network namespace"
         for link, kind in kinds.items()
@@ -101,28 +109,18 @@ def traffic_through(host: Host, directories: Mapping[str, str], lifelines: Seque
     if not directories:
         return {}
     reasons = with_recorded(host, "interfaces-in-use", _ask_kernel(host, directories, lifelines))
-    reasons |= dict.fromkeys(_with_default_route(host), _DEFAULT_ROUTE)
+    reasons |= dict.fromkeys(with_default_route(host), _DEFAULT_ROUTE)
     return {name: reason for name, reason in reasons.items() if name in directories}
-
-
-def _with_default_route(host: Host) -> Iterator[str]:
-    """procfs shows the node's main table also to a process in another network namespace."""
-    for line in (host.read("/proc/1/net/route") or "").splitlines():
-        fields = line.split()
-        if len(fields) > 7 and fields[1] == fields[7] == "00000000":
-            yield fields[0]
-    for line in (host.read("/proc/1/net/ipv6_route") or "").splitlines():
-        fields = line.split()
-        if len(fields) == 10 and fields[1] == "00":
-            yield fields[9]
 
 
 def _ask_kernel(host: Host, directories: Mapping[str, str], lifelines: Sequence[str]) -> dict[str, str]:
     """The cost is one listing each of addresses, routes and connections, for any number of interfaces."""
+    host.watch_links()
     name_if_asked = functools.cache(functools.partial(_name_among, host, directories))
     reasons: dict[str, str] = {}
     for link, reason in _uses(host, lambda link: bool(name_if_asked(link)), lifelines):
-        if name := name_if_asked(link):
+        name = name_if_asked(link)
+        if name:
             reasons.setdefault(name, reason)
     return reasons
 
@@ -141,53 +139,65 @@ def _name_among(host: Host, directories: Mapping[str, str], link: int) -> str:
 def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str]) -> Iterator[_Use]:
     """The weightiest come first. A link with no address and no route carries nothing, so it costs no more."""
     all_routes = list(routing.routes())
-    routes = [route for route in all_routes if any(map(is_asked, route.links))]
-    addresses = [(address, link) for address, link in routing.addresses() if is_asked(link)]
-    owners = {address: link for address, link in addresses if not _is_link_local(address)}
-    if not (routes or addresses):
-        return
-    uplinks = {link for route in routes if route.destination.length == 0 for link in route.links}
+    own = _Addressing(
+        tuple((address, link) for address, link in routing.addresses() if is_asked(link)),
+        tuple(route for route in all_routes if any(map(is_asked, route.links))),
+    )
+    uplinks = {link for route in own.routes if route.destination.length == 0 for link in route.links}
     yield from ((link, _DEFAULT_ROUTE) for link in uplinks)
-    yield from _lifelines(owners, lifelines)
-    yield from _routes_that_a_move_loses(routes)
-    for route in all_routes:
-        owner = owners.get(route.source)
-        if owner and owner not in route.links:
-            yield owner, f"has the source address of another interface's route to {route.destination}"
-    if routes or owners:
-        yield from _tunnels(owners)
-    if routes:
+    if own.links <= uplinks:
+        return
+    yield from poll(host, _first_uses, _lifelines, own, tuple(lifelines)).items()
+    yield from _routes_that_a_move_loses(own, all_routes)
+    if own.routes or own.owners:
+        yield from poll(host, _first_uses, _tunnels, own).items()
+    if own.routes:
         for server, storage in _storage_servers(host):
-            link = routing.link_towards(routing.as_bytes(server))
+            link = poll(host, routing.link_towards, routing.as_bytes(server))
             yield link, f"carries the node's {storage} from {server}"
     # An uplink has its reason already, and every connection would match its default route.
-    other_owners = {address: link for address, link in owners.items() if link not in uplinks}
-    yield from _sockets(other_owners, [route for route in routes if uplinks.isdisjoint(route.links)])
+    yield from poll(host, _first_uses, _sockets, own.without(uplinks)).items()
+
+
+def _first_uses(find: Callable[..., Iterator[_Use]], own: _Addressing, *more: Hashable) -> dict[int, str]:
+    """One for each link in question, so that the rest of the node's traffic does not change the answer."""
+    links = own.links
+    reasons: dict[int, str] = {}
+    for link, reason in find(own, *more):
+        if link in links:
+            reasons.setdefault(link, reason)
+    return reasons
 
 
 def _is_link_local(address: bytes) -> bool:
     return len(address) == 16 and address.startswith(b"\xfe\x80")
 
 
-def _lifelines(owners: _Owners, lifelines: Sequence[str]) -> Iterator[_Use]:
+def _lifelines(own: _Addressing, lifelines: Sequence[str]) -> Iterator[_Use]:
     for lifeline in lifelines:
-        yield owners.get(routing.as_bytes(lifeline), 0), f"has the node's address, {lifeline}"
+        yield own.owners.get(routing.as_bytes(lifeline), 0), f"has the node's address, {lifeline}"
     for lifeline in lifelines:
         link = routing.link_towards(routing.as_bytes(lifeline))
         yield link, f"carries the route to the API server, {lifeline}"
 
 
-def _routes_that_a_move_loses(routes: Sequence[KernelRoute]) -> Iterator[_Use]:
-    for route in routes:
+def _routes_that_a_move_loses(own: _Addressing, all_routes: Sequence[KernelRoute]) -> Iterator[_Use]:
+    for route in own.routes:
         if len(route.links) > 1:
             reason = f"is one path of the route to {route.destination}, which a move would delete"
             yield from ((link, reason) for link in route.links)
         elif route.is_exotic:
             reason = f"has a route to {route.destination} with nhid, encap or from"
             yield route.links[0], f"{reason}, which a return could not restore"
+    owners = own.owners
+    for route in all_routes:
+        owner = owners.get(route.source)
+        if owner and owner not in route.links:
+            yield owner, f"has the source address of another interface's route to {route.destination}"
 
 
-def _tunnels(owners: _Owners) -> Iterator[_Use]:
+def _tunnels(own: _Addressing) -> Iterator[_Use]:
+    owners = own.owners
     for tunnel in tunnels():
         reason = f"carries the node's {tunnel.title}"
         yield owners.get(tunnel.local, 0), reason
@@ -197,20 +207,22 @@ def _tunnels(owners: _Owners) -> Iterator[_Use]:
             yield routing.link_towards(tunnel.remote, tunnel.local, tunnel.mark), reason
 
 
-def _sockets(owners: _Owners, routes: Sequence[KernelRoute]) -> Iterator[_Use]:
-    links = _links_of(owners, routes)
+def _sockets(own: _Addressing) -> Iterator[_Use]:
     try:
-        if links:
-            yield from _udp_servers(owners)
-        yield from _connections(owners, routes)
+        if own.routes or own.owners:
+            yield from _udp_servers(own)
+        yield from _connections(own)
     except OSError as error:
         remedy = "load tcp_diag and udp_diag"
         reason = f"may carry a connection, and those cannot be listed ({error.strerror}): {remedy}"
-        yield from ((link, reason) for link in links)
+        # A port that has only the link-local address that IPv6 gives to any link is still offered.
+        addressed = own._replace(addresses=tuple(own.owners.items()))
+        yield from ((link, reason) for link in addressed.links)
 
 
-def _udp_servers(owners: _Owners) -> Iterator[_Use]:
+def _udp_servers(own: _Addressing) -> Iterator[_Use]:
     """A server counts if it has chosen the link's address. PTP's chooses the link itself."""
+    owners = own.owners
     for port, ends in sockets.udp_listeners(_as_prefixes(owners), _PTP_EVENT_PORT):
         owner = owners.get(ends.source, 0)
         if port == _PTP_EVENT_PORT:
@@ -219,22 +231,19 @@ def _udp_servers(owners: _Owners) -> Iterator[_Use]:
             yield owner, f"has the address of the node's UDP server on port {port}"
 
 
-def _connections(owners: _Owners, routes: Sequence[KernelRoute]) -> Iterator[_Use]:
+def _connections(own: _Addressing) -> Iterator[_Use]:
     """A connection depends on the link that has its address, and on the one by which it leaves."""
+    owners, undecided = own.owners, own.links
+    if not undecided:
+        return
     sources = [_LINK_LOCAL, *_as_prefixes(owners)]
-    destinations = {route.destination for route in routes}
-    undecided = _links_of(owners, routes)
+    destinations = {route.destination for route in own.routes}
     for source, destination, bound_link in sockets.connections(sources, destinations):
         link = owners.get(source) or bound_link or routing.link_towards(destination, source)
         yield link, f"carries a connection of the node with {routing.as_text(destination)}"
         if link in undecided:  # It may have thousands more, so begin again without it.
-            other_owners = {address: owner for address, owner in owners.items() if owner != link}
-            yield from _connections(other_owners, [route for route in routes if link not in route.links])
+            yield from _connections(own.without({link}))
             return
-
-
-def _links_of(owners: _Owners, routes: Sequence[KernelRoute]) -> set[int]:
-    return {*owners.values(), *(link for route in routes for link in route.links)}
 
 
 def _as_prefixes(addresses: Iterable[bytes]) -> list[Prefix]:

@@ -42,10 +42,10 @@ class Prefix(NamedTuple):
 
 class KernelRoute(NamedTuple):
     destination: Prefix
-    links: list[int]  # several for a multipath route
+    links: tuple[int, ...]  # several for a multipath route
     is_exotic: bool  # it has `nhid`, `encap` or `from`
     source: bytes  # its `src`, or empty
-    gateways: list[bytes]
+    gateways: tuple[bytes, ...]
 
 
 class _Hop(NamedTuple):
@@ -91,10 +91,9 @@ def routes() -> Iterator[KernelRoute]:
         hops = _hops_of(found)
         if not hops and _RTA_NH_ID in found:  # That is so with nexthop_compat_mode off.
             hops = objects().get(netlink.number(found[_RTA_NH_ID]), [])
-        gateways = [hop.gateway for hop in hops if hop.gateway]
-        yield KernelRoute(
-            Prefix(destination, length), [hop.link for hop in hops], is_exotic, source, gateways
-        )
+        links = tuple(hop.link for hop in hops)
+        gateways = tuple(hop.gateway for hop in hops if hop.gateway)
+        yield KernelRoute(Prefix(destination, length), links, is_exotic, source, gateways)
 
 
 def _next_hop_objects() -> dict[int, list[_Hop]]:

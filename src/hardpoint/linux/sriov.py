@@ -6,7 +6,7 @@ import os
 import struct
 
 from hardpoint.linux import netlink
-from hardpoint.linux.host import with_recorded
+from hardpoint.linux.host import poll, with_recorded
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import PciFunction
 from hardpoint.linux.sysfs import text_in
@@ -112,8 +112,12 @@ def _port_fault(parent: PciFunction, port: Interface) -> str:
 
 def _forced(parent: PciFunction, port: Interface) -> dict[str, str]:
     """Whether a virtual function's link is forced on or off, by its number. Others follow the port."""
+    return with_recorded(parent.host, f"forced-links/{port.name}", poll(parent.host, _read_forced, port.name))
+
+
+def _read_forced(port: str) -> dict[str, str]:
     try:
-        functions = read_vfs(port.name)
+        functions = read_vfs(port)
     except OSError as error:
         if error.errno != errno.ENODEV:  # Otherwise the port has just gone, or is another namespace's.
             raise
@@ -123,7 +127,7 @@ def _forced(parent: PciFunction, port: Interface) -> dict[str, str]:
         (state,) = struct.unpack("I", attributes.get(VfAttribute.LINK_STATE, bytes(4)))
         if state in _FORCED:
             forced[str(number)] = _FORCED[state]
-    return with_recorded(parent.host, f"forced-links/{port.name}", forced)
+    return forced
 
 
 def _request(kind: int, interface: str, attribute: int, content: bytes) -> bytes:

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from hardpoint.api.model import Sandbox
 from hardpoint.linux.addresses import addresses_in_environment
 from hardpoint.linux.host import Host
-from hardpoint.linux.interface_use import interfaces_in_use, netns_problem, used_by_node
+from hardpoint.linux.interface_use import interfaces_in_use, used_by_node
 from hardpoint.linux.netdev import read_interface, spare_name
 from hardpoint.linux.pci import PciFunction, interface_problem, net_directory, pci_function
+from hardpoint.linux.proc_net import netns_problem
 from hardpoint.ports import identity, links, netns, pod_network, programs, settings
 from hardpoint.ports.arrival import Arrival
 from hardpoint.ports.links import Link, Socket, attempting

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from hardpoint.linux import netlink
 from hardpoint.linux.netlink import attribute, attributes
+from hardpoint.linux.questions import read_file
 from hardpoint.linux.routing import as_bytes, as_text
 
 WRITABLE = "/writable/proc/sys/net"
@@ -27,7 +28,6 @@ _INET6_FLAGS, _INET6_CONF, _INET6_TOKEN, _INET6_ADDR_GEN_MODE = 1, 2, 7, 8
 _DISABLE_IPV6 = 26  # its place in _INET6_CONF
 _READY = 0x80000000  # IF_READY
 
-_LONGEST_VALUE = 4096
 _DIRECTORIES = ("ipv4/neigh", "ipv6/conf", "ipv6/neigh", "mpls/conf")
 # These are read-only, set through netlink, or coarser views of another.
 _SKIPPED = ("mc_forwarding", "addr_gen_mode", "base_reachable_time", "retrans_time", "unres_qlen")
@@ -92,7 +92,7 @@ def of_link(name: str) -> dict[str, str]:
             continue
         for file in sorted(set(files).difference(_SKIPPED)):
             with contextlib.suppress(OSError):  # A stable_secret that is not set cannot be read.
-                found[f"{directory}/IFNAME/{file}"] = _read_file(f"{root}/{directory}/{name}/{file}")
+                found[f"{directory}/IFNAME/{file}"] = _text_of(f"{root}/{directory}/{name}/{file}")
     return found
 
 
@@ -107,16 +107,11 @@ def restore_link(name: str, saved: Mapping[str, str]) -> None:
 
 def read(path: str) -> str:
     """`path` is under /proc/sys/net."""
-    return _read_file(f"{_root()}/{path}")
+    return _text_of(f"{_root()}/{path}")
 
 
-def _read_file(path: str) -> str:
-    """A pod's start waits for eighty of these, and a file object would triple their cost."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, _LONGEST_VALUE).decode().strip()
-    finally:
-        os.close(descriptor)
+def _text_of(path: str) -> str:
+    return read_file(path).decode().strip()
 
 
 def write(path: str, value: str) -> None:

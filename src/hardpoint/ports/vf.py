@@ -18,9 +18,9 @@ from msgspec.structs import asdict, replace
 from hardpoint._util.shapes import shape
 from hardpoint.linux import sriov
 from hardpoint.linux.host import Host
-from hardpoint.linux.interface_use import netns_problem
 from hardpoint.linux.netdev import mac_of
 from hardpoint.linux.pci import PciFunction, pci_function
+from hardpoint.linux.proc_net import netns_problem
 from hardpoint.linux.sriov import VfAttribute
 
 _MAC = r"[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}"

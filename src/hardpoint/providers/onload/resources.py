@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hardpoint.api.model import Device, Grant, Held, Mount, Resource, Scan
 from hardpoint.linux.host import Host
-from hardpoint.linux.interface_use import netns_problem
+from hardpoint.linux.proc_net import netns_problem
 from hardpoint.ports.names import Variables
 from hardpoint.ports.network import CHILD_KINDS
 from hardpoint.ports.offers import Candidate, bond_attributes, bond_warnings, holders_of, offer

@@ -9,7 +9,7 @@ from hardpoint.core.limits import MAX_DEVICES
 from hardpoint.linux import rdma
 from hardpoint.linux.host import Host
 from hardpoint.linux.in_use import REMEDY, InUse
-from hardpoint.linux.interface_use import HAS_VIRTUAL_FUNCTIONS, netns_problem
+from hardpoint.linux.interface_use import HAS_VIRTUAL_FUNCTIONS
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import (
     PciFunction,
@@ -18,6 +18,7 @@ from hardpoint.linux.pci import (
     may_have_interface,
     pci_functions,
 )
+from hardpoint.linux.proc_net import netns_problem
 from hardpoint.linux.sriov import ParentLinks
 from hardpoint.ports.names import Variables
 from hardpoint.ports.network import CHILD_KINDS, Network
@@ -59,7 +60,7 @@ class EntryScan:
 
     def run(self) -> Scan:
         host, name = self._host, self._name
-        # sysfs sends no events, but a function that is made or bound gets an interface or a file.
+        # A function that is made or bound gets its interface or its files after its own uevent.
         host.watch_links()
         host.listdir(rdma.DIRECTORY)
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from hardpoint.api.model import NetworkData, Sandbox
 from hardpoint.linux.netdev import spare_name
-from hardpoint.ports import addresses, health, identity, ipam, links, netns, pod_network
-from hardpoint.ports.addresses import AddressReservation
+from hardpoint.ports import announcing, health, identity, ipam, links, netns, pod_network, reservations
 from hardpoint.ports.links import Link, Socket
 from hardpoint.ports.network import Wanted, link_name
 from hardpoint.ports.record import InPod, PortRecord, SavedChild, SavedLink, without_prefixes
+from hardpoint.ports.reservations import AddressReservation
 
 
 class Arrival:
@@ -23,7 +23,7 @@ class Arrival:
         namespace: int,
         pod: Socket,
         records: Mapping[str, PortRecord],
-        reservations: Mapping[str, AddressReservation],
+        reserved: Mapping[str, AddressReservation],
         cni_bin_dir: str,
         save: Callable[[str, PortRecord], None],
     ) -> None:
@@ -32,7 +32,7 @@ class Arrival:
         self.pod = pod
         self.records = dict(records)  # as they are on disk, by device ID
         self._earlier = records
-        self._reservations = reservations
+        self._reserved = reserved
         self._cni_bin_dir = cni_bin_dir
         self._save = save
 
@@ -45,7 +45,7 @@ class Arrival:
         """Raises ValueError if something else on the node has one of its addresses."""
         pod = f"{self.sandbox.namespace}/{self.sandbox.pod}"
         wanted = AddressReservation(pod, without_prefixes(record.in_pod))
-        addresses.reserve(device_id, wanted, self._reservations, own_link)
+        reservations.reserve(device_id, wanted, self._reserved, own_link)
 
     def choose_name(self, port: Wanted, taken: set[str]) -> str:
         """Raises ValueError if its name is taken, since its container's variable already has that name."""
@@ -104,7 +104,7 @@ class Arrival:
         for device_id, port in ports.items():
             for index, own in self._configure(device_id, port, addressed[device_id]):
                 announcements.setdefault(index, []).extend(own)
-        addresses.announce(self.sandbox, announcements)
+        announcing.announce(self.sandbox, announcements)
         if not unleased:
             health.await_carrier(self.pod, ports)
         return {

@@ -8,12 +8,12 @@ import msgspec
 
 from hardpoint.api.model import Attachment, Held, NetworkData, Sandbox
 from hardpoint.linux.host import Host, cni_bin_dir_of
-from hardpoint.ports import addresses, children, health, ipam, links, move, netns, record
-from hardpoint.ports.addresses import AddressReservation
+from hardpoint.ports import children, health, ipam, links, move, netns, record, reservations
 from hardpoint.ports.arrival import Arrival
 from hardpoint.ports.health import PortFault
 from hardpoint.ports.network import Wanted
 from hardpoint.ports.record import PortRecord, SavedChild
+from hardpoint.ports.reservations import AddressReservation
 
 # A return has two halves, and is tried again until both are done. These are, by device ID and sandbox.
 _without_lease: set[tuple[str, Sandbox]] = set()
@@ -37,7 +37,7 @@ def lend(
     records = {attachment.id: record.load(attachment.saved) for attachment in attachments}
     whole = [port for port in ports if not port.parent]
     _check_childless([port.id for port in whole if port.id not in records], all_records, held)
-    reservations = {
+    reserved = {
         device_id: AddressReservation(_pod(held.attachments[device_id]), saved.reserved)
         for device_id, saved in all_records.items()
     }
@@ -45,7 +45,7 @@ def lend(
         if namespace is None:
             raise OSError(errno.ENOENT, "the pod's network namespace is gone")
         with links.connect_in(namespace) as pod:
-            arrival = Arrival(sandbox, namespace, pod, records, reservations, cni_bin_dir_of(host), save)
+            arrival = Arrival(sandbox, namespace, pod, records, reserved, cni_bin_dir_of(host), save)
             try:
                 moved = move.move_in(host, arrival, whole, held.lifelines)
                 made = children.make(arrival, [port for port in ports if port.parent])
@@ -53,7 +53,7 @@ def lend(
             finally:
                 for port in ports:
                     if port.id not in arrival.records:  # no release will come
-                        addresses.unreserve(port.id)
+                        reservations.unreserve(port.id)
 
 
 def take_back(host: Host, attachment: Attachment, driver: str) -> None:
@@ -76,7 +76,7 @@ def take_back(host: Host, attachment: Attachment, driver: str) -> None:
                 driver = saved.pod.driver if saved.pod else driver
                 move.move_out(host, attachment.id, driver, saved, attachment.sandbox)
             _on_node.add(key)
-    addresses.unreserve(attachment.id)
+    reservations.unreserve(attachment.id)
     _without_lease.remove(key)
     _on_node.remove(key)
 

@@ -6,7 +6,7 @@ from hardpoint.linux.host import Host
 from hardpoint.linux.pci import PciFunction, is_for_user_space, may_have_interface
 from hardpoint.ports import vf
 from hardpoint.ports.offers import bond_attributes
-from hardpoint.providers.pci.grants import GROUPS, VHOST_NET, Files, FunctionFiles
+from hardpoint.providers.pci.files import GROUPS, VHOST_NET, Files, FunctionFiles
 from hardpoint.providers.pci.settings import Settings
 from hardpoint.providers.selectors import Selector
 

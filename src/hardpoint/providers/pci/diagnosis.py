@@ -6,7 +6,7 @@ from hardpoint.api.model import Finding
 from hardpoint.linux.host import Host
 from hardpoint.linux.in_use import InUse
 from hardpoint.linux.pci import DEVICES, Model, PciFunction, is_vfio, may_have_interface, pci_functions
-from hardpoint.providers.pci.grants import GROUPS, IOMMU_REMEDY, is_unprotected, others_in_group
+from hardpoint.providers.pci.files import GROUPS, IOMMU_REMEDY, is_unprotected, others_in_group
 from hardpoint.providers.pci.settings import Settings
 from hardpoint.providers.selectors import Matcher
 

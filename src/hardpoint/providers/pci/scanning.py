@@ -37,8 +37,8 @@ from hardpoint.ports.provider import PortProvider
 from hardpoint.providers.pci.choice import Choice
 from hardpoint.providers.pci.devices import BaseDevices
 from hardpoint.providers.pci.diagnosis import why_none_is_chosen
-from hardpoint.providers.pci.grants import Environment
 from hardpoint.providers.pci.settings import Settings
+from hardpoint.providers.pci.variables import Environment
 from hardpoint.providers.selectors import Selector
 
 

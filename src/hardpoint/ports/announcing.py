@@ -1,4 +1,4 @@
-"""A port's addresses are its own: none is given twice on a node, and its neighbours are told who has them."""
+"""Tells a port's neighbours who has its addresses now, so that a replacement pod is reached at once."""
 
 import ipaddress
 import logging
@@ -7,10 +7,8 @@ import struct
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from hardpoint.api.model import Sandbox
-from hardpoint.linux import routing
 from hardpoint.linux.netdev import has_carrier
 from hardpoint.ports import netns
 
@@ -22,43 +20,6 @@ _ARP, _IPV6, _ICMPV6 = 0x0806, 0x86DD, 58
 _ALL_NODES = ipaddress.ip_address("ff02::1").packed
 _ALL_NODES_MAC = bytes.fromhex("333300000001")
 _BROADCAST_MAC = b"\xff" * 6
-
-
-class AddressReservation(NamedTuple):
-    pod: str  # namespace/name
-    addresses: Collection[str]  # without prefix lengths
-
-
-# By device ID. Pods start side by side, and each knows the records only as they were when it began.
-_reserved: dict[str, AddressReservation] = {}
-_lock = threading.Lock()
-
-
-def reserve(
-    port: str, wanted: AddressReservation, recorded: Mapping[str, AddressReservation], own_link: int = 0
-) -> None:
-    """Lasts until `unreserve`. `own_link` is the port's index while it is on the node. Raises ValueError."""
-    packed = {routing.as_bytes(address) for address in wanted.addresses}
-    for address, link in routing.addresses() if packed else ():
-        if address in packed and link != own_link:
-            owner = f"the node's interface {socket.if_indextoname(link)}"
-            raise ValueError(f"{port} cannot have {routing.as_text(address)}: {owner} has it")
-    for route in routing.routes() if packed else ():
-        for gateway in packed.intersection(route.gateways):
-            raise ValueError(f"{port} cannot have {routing.as_text(gateway)}: it is a gateway of the node")
-    with _lock:
-        for other, reservation in (*recorded.items(), *_reserved.items()):
-            both = set(wanted.addresses).intersection(reservation.addresses)
-            if both and other != port:
-                raise ValueError(
-                    f"{port} cannot have {min(both)}: port {other} of pod {reservation.pod} has it"
-                )
-        _reserved[port] = wanted
-
-
-def unreserve(port: str) -> None:
-    with _lock:
-        _reserved.pop(port, None)
 
 
 def announce(sandbox: Sandbox, addresses: Mapping[int, Sequence[str]]) -> None:

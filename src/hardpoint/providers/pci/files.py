@@ -1,20 +1,14 @@
-"""What a function's holder gets: device files and variables."""
+"""The device files that a function's holder gets, and the IOMMU group that they reach."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec import Struct
-from msgspec.structs import replace
-
 from hardpoint.api.hardware import hardware_at
-from hardpoint.api.model import Device, DeviceNode, Hardware
+from hardpoint.api.model import DeviceNode, Hardware
 from hardpoint.linux.host import Host
 from hardpoint.linux.pci import DEVICES, UIO_DRIVERS, PciFunction, is_vfio
 from hardpoint.linux.rdma import CONNECTION_MANAGER
 from hardpoint.linux.sysfs import link_target, names_in
-from hardpoint.ports.names import Variables
 
 GROUPS = "/sys/kernel/iommu_groups"
 VHOST_NET = ("/dev/vhost-net", "/dev/net/tun")
@@ -22,19 +16,6 @@ IOMMU_REMEDY = "turn on VT-d or AMD-Vi in the firmware and, on Intel, boot with 
 
 _VFIO_CONTAINER = "/dev/vfio/vfio"
 _DRIVERS_THAT_VFIO_ACCEPTS = ("", "pci-stub", "pcieport")
-
-# Each row has a path in the container, and the section and the key that name it in the _INFO variable.
-_INFO_KEYS = [
-    (re.compile(r"/dev/vfio/vfio"), "vfio", "mount"),
-    (re.compile(r"/dev/vfio/\d+"), "vfio", "dev-mount"),
-    (re.compile(r"/dev/uio\d+"), "uio", "mount"),
-    (re.compile(r"/dev/vhost-net"), "vhost", "net-mount"),
-    (re.compile(r"/dev/net/tun"), "vhost", "tun-mount"),
-    (re.compile(r"/dev/infiniband/uverbs\d+"), "rdma", "uverbs"),
-    (re.compile(r"/dev/infiniband/umad\d+"), "rdma", "umad"),
-    (re.compile(r"/dev/infiniband/issm\d+"), "rdma", "issm"),
-    (re.compile(r"/dev/infiniband/rdma_cm"), "rdma", "rdma_cm"),
-]
 
 
 class Files(NamedTuple):
@@ -114,41 +95,3 @@ def _group_problem(function: PciFunction) -> str:
                 f"which {driver} drives, so VFIO refuses the group: unbind that, or bind it to vfio-pci too"
             )
     return ""
-
-
-class Environment(Struct, frozen=True):
-    """A `Resource.environment`: the variables of any port, of the SR-IOV device plugin and of KubeVirt."""
-
-    ports: Variables
-    additional_info: Mapping[str, Mapping[str, str]] | None  # Its keys are `*` and addresses.
-    for_kubevirt: bool
-
-    def __call__(self, devices: Sequence[Device]) -> Mapping[str, str]:
-        # A container may have several slots of one shared function.
-        by_address = {str(device.attributes.get("pciAddress", device.id)): device for device in devices}
-        functions = [replace(device, id=address) for address, device in by_address.items()]
-        info = {function.id: self._info(function) for function in functions}
-        # Both keep a name's dashes, which no shell can read. `ports` has the name without them.
-        suffix = re.sub("[./]", "_", self.ports.resource.upper())
-        variables = {
-            **self.ports(functions),
-            f"PCIDEVICE_{suffix}": ",".join(info),
-            f"PCIDEVICE_{suffix}_INFO": json.dumps(info, sort_keys=True, separators=(",", ":")),
-        }
-        with_vfio = [address for address, sections in info.items() if "vfio" in sections]
-        if with_vfio and self.for_kubevirt:
-            variables[f"PCI_RESOURCE_{suffix}"] = ",".join(with_vfio)
-        return variables
-
-    def _info(self, device: Device) -> dict[str, dict[str, str]]:
-        info = {"generic": {"deviceID": device.id}}
-        for node in device.grant.nodes:
-            for path, section, key in _INFO_KEYS:
-                if path.fullmatch(node.target):
-                    info.setdefault(section, {})[key] = node.target
-        rdma_names = str(device.attributes.get("rdmaDevice", ""))
-        if rdma_names:
-            info.setdefault("rdma", {})["rdma_dev"] = rdma_names.partition(",")[0]
-        if self.additional_info is not None:
-            info["extra"] = {**self.additional_info.get("*", {}), **self.additional_info.get(device.id, {})}
-        return info

@@ -205,6 +205,9 @@ class Sandbox(Struct, frozen=True, rename="camel"):
     netns: str  # a path to open
     netns_inode: int  # tells this namespace from a later one at the same path
 
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.pod}"
+
 
 class Attachment(Struct, frozen=True, omit_defaults=True):
     """A device that `Provider.attach` has begun to put into a sandbox, and that is not released yet."""

@@ -43,8 +43,7 @@ class Arrival:
 
     def reserve(self, device_id: str, record: PortRecord, own_link: int = 0) -> None:
         """Raises ValueError if something else on the node has one of its addresses."""
-        pod = f"{self.sandbox.namespace}/{self.sandbox.pod}"
-        wanted = AddressReservation(pod, without_prefixes(record.in_pod))
+        wanted = AddressReservation(str(self.sandbox), without_prefixes(record.in_pod))
         reservations.reserve(device_id, wanted, self._reserved, own_link)
 
     def choose_name(self, port: Wanted, taken: set[str]) -> str:

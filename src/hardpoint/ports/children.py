@@ -82,6 +82,6 @@ def _make(node: Socket, arrival: Arrival, child: Wanted, present: Sequence[Link]
     for link in present:
         if link.ifindex == parent:
             log.warning(
-                "%s in pod %s/%s has the same index as %s on the node, which may keep kernel bypass from %s",
-                *(link.name, arrival.sandbox.namespace, arrival.sandbox.pod, parent_name, name),
+                "%s in pod %s has the same index as %s on the node, which may keep kernel bypass from %s",
+                *(link.name, arrival.sandbox, parent_name, name),
             )

@@ -37,7 +37,8 @@ def in_pod(links: Sequence[Link], saved: PortRecord) -> Link | None:
     if isinstance(saved, SavedChild):
         return next((link for link in links if (link.ifindex, link.kind) == (saved.index, saved.kind)), None)
     possible = [link for link in links if _may_be(link, saved)]
-    if link := _by_mac(possible, saved):
+    link = _by_mac(possible, saved)
+    if link:
         return link
     if not saved.pci_address or len(possible) != 1:
         return None
@@ -71,7 +72,8 @@ def among(
         if _may_be(link, saved) and origin.dev_port in (None, interface.dev_port)
         if link.ifindex not in origin.others
     ]
-    if link := _by_mac(possible, saved):
+    link = _by_mac(possible, saved)
+    if link:
         return link
     if len(possible) != 1 or possible[0].kind:
         return None

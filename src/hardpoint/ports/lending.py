@@ -38,7 +38,7 @@ def lend(
     whole = [port for port in ports if not port.parent]
     _check_childless([port.id for port in whole if port.id not in records], all_records, held)
     reserved = {
-        device_id: AddressReservation(_pod(held.attachments[device_id]), saved.reserved)
+        device_id: AddressReservation(str(held.attachments[device_id].sandbox), saved.reserved)
         for device_id, saved in all_records.items()
     }
     with netns.open_netns(sandbox.netns, sandbox.netns_inode) as namespace:
@@ -93,11 +93,11 @@ def problem(attachment: Attachment) -> str:
     match _fault(attachment):
         case PortFault.LEFT:
             return (
-                f"{port} is no longer in pod {_pod(attachment)}, as after its driver is unbound: "
+                f"{port} is no longer in pod {attachment.sandbox}, as after its driver is unbound: "
                 "restart the container, or create the pod again"
             )
         case PortFault.NO_CARRIER:
-            return f"{port} has no carrier in pod {_pod(attachment)}: check the cable and the switch"
+            return f"{port} has no carrier in pod {attachment.sandbox}: check the cable and the switch"
     return ""
 
 
@@ -105,7 +105,7 @@ def bond_warning(attachment: Attachment) -> str:
     with contextlib.suppress(OSError):  # a command may lack the right to look into the pod
         if _fault(attachment) is PortFault.FAILED_OVER:
             port = f"{attachment.id} ({attachment.saved['name']})"
-            return f"{port} has no carrier, and the bond in pod {_pod(attachment)} goes on without it"
+            return f"{port} has no carrier, and the bond in pod {attachment.sandbox} goes on without it"
     return ""
 
 
@@ -126,9 +126,5 @@ def _check_childless(ports: Sequence[str], records: Mapping[str, PortRecord], he
     for device_id, saved in records.items():
         if isinstance(saved, SavedChild):
             for port in set(ports).intersection(saved.functions):
-                pod = _pod(held.attachments[device_id])
+                pod = held.attachments[device_id].sandbox
                 raise ValueError(f"{port} is not moved: pod {pod} has a {saved.kind} link on it")
-
-
-def _pod(attachment: Attachment) -> str:
-    return f"{attachment.sandbox.namespace}/{attachment.sandbox.pod}"

@@ -95,7 +95,8 @@ def _movable(
     if link is None:
         raise ValueError(f"{port.id} is not moved: {netns_problem(host, [port.id]) or absence}")
     alone = function.with_interfaces(read_interface(host, link.name, function.net_directory))
-    if use := used_by_node(host, [alone], lifelines).get(port.id):
+    use = used_by_node(host, [alone], lifelines).get(port.id)
+    if use:
         raise ValueError(f"{alone} is not moved: it {use}")
     return function, link
 
@@ -113,7 +114,8 @@ def _record(
 
 def move_out(host: Host, address: str, driver: str, saved: SavedLink, sandbox: Sandbox) -> None:
     """Returns once nothing more can be done for the port. Raises OSError while a later call may do more."""
-    if problem := netns_problem(host, [address]):
+    problem = netns_problem(host, [address])
+    if problem:
         raise OSError(errno.EINVAL, problem)
     spare = spare_name(driver, address)
     with links.connect() as node:
@@ -164,7 +166,8 @@ def _handed_back(host: Host, node: Socket, address: str, saved: SavedLink) -> Li
         log.warning("%s is not restored: %s was unbound or removed", saved.name, address)
         return None
     directory = host.resolve(f"{net_directory(host, address)}/{link.name}") or ""
-    if use := interfaces_in_use(host, {link.name: directory}, addresses_in_environment()).get(link.name):
+    use = interfaces_in_use(host, {link.name: directory}, addresses_in_environment()).get(link.name)
+    if use:
         for hook, program in programs.added_since(link.ifindex, saved.programs):
             raise OSError(errno.EBUSY, f"it may still have its pod's {hook} program {program}, and now {use}")
         log.warning("%s is not restored: it is back as %r, and now %s", saved.name, link.name, use)

@@ -94,9 +94,8 @@ def attributes_of(function: PciFunction) -> dict[str, str | int | bool]:
 
 
 def left_behind(attachment: Attachment) -> str:
-    pod = f"{attachment.sandbox.namespace}/{attachment.sandbox.pod}"
     return (
-        f"{attachment.id} was moved into pod {pod}, and only an agent with exclusive mode's "
+        f"{attachment.id} was moved into pod {attachment.sandbox}, and only an agent with exclusive mode's "
         "privileges can return it: set that mode again until the pod has gone"
     )
 

@@ -88,7 +88,7 @@ def _problem(host: Host, held: Held, parent: _Parent, vf_links: ParentLinks) -> 
     name, first = parent.interface.name, parent.members[0]
     whole = held.attachments.get(first.function.address)
     if whole:
-        return f"{first.function} is still in pod {whole.sandbox.namespace}/{whole.sandbox.pod}"
+        return f"{first.function} is still in pod {whole.sandbox}"
     if not parent.is_bond:
         problem = vf_links.problem(first.function) or interface_problem(first.function, first.driver or "")
         if problem:

@@ -286,7 +286,7 @@ class Executor:
             done = replace(record, complete=True, network=networks.get(id, record.network))
             if done != record:
                 await in_daemon_thread(functools.partial(self._file.put, id, done))
-                log.info("%s: %s is in pod %s/%s", resource, id, sandbox.namespace, sandbox.pod)
+                log.info("%s: %s is in pod %s", resource, id, sandbox)
         unsaved = attach.claims.keys() - {record.attachment.id for record in records}
         if unsaved:
             raise HardpointError(f"there is no record of moving {min(unsaved)}; create the pod again")
@@ -320,14 +320,13 @@ class Executor:
     async def _release(self, record: AttachmentRecord) -> str:
         """Gives why it failed; empty if the device is back."""
         attachment, problem = record.attachment, ""
-        pod = f"{attachment.sandbox.namespace}/{attachment.sandbox.pod}"
         try:
             await in_daemon_thread(lambda: release(self._options, record, self._kinds))
         except HardpointError as error:
-            problem = f"{attachment.id} has not come back from pod {pod}: {error}"
+            problem = f"{attachment.id} has not come back from pod {attachment.sandbox}: {error}"
             self._health.note_failed_release(record, problem)
         else:
-            log.info("%s: %s is back from pod %s", attachment.resource, attachment.id, pod)
+            log.info("%s: %s is back from pod %s", attachment.resource, attachment.id, attachment.sandbox)
         await self._health.load()
         return problem
 

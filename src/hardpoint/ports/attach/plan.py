@@ -172,7 +172,7 @@ def _by_provider(devices: Offered) -> Collection[Offered]:
 
 def _taken(record: AttachmentRecord) -> HardpointError:
     id, sandbox = record.attachment.id, record.attachment.sandbox
-    return HardpointError(f"{id} is still in pod {sandbox.namespace}/{sandbox.pod}, which has not stopped")
+    return HardpointError(f"{id} is still in pod {sandbox}, which has not stopped")
 
 
 def _elsewhere(attach: Attach, node: NodeState) -> list[AttachmentRecord]:

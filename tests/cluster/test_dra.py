@@ -56,6 +56,24 @@ def test_claims_put_devices_into_pods_and_survive_every_restart(lab, node):
     assert node.slices() == settled
 
 
+@pytest.mark.core(dra=True)
+def test_a_container_with_a_whole_claim_gets_its_requests_as_one(lab, node):
+    template, both = example("nitro", "both")
+    template["metadata"]["name"] = both["spec"]["resourceClaims"][0]["resourceClaimTemplateName"] = "both"
+    requests = template["spec"]["spec"]["devices"]["requests"]
+    requests.append(requests[0] | {"name": "second"})
+    containers = both["spec"]["containers"]
+    one_request = {"claims": [{"name": "hardware", "request": "second"}]}
+    containers.append(containers[0] | {"name": "other", "resources": one_request})
+    lab.apply(template, both)
+    lab.wait_running("both")
+    show = "echo $NITRO_ENCLAVES_CID ${NITRO_ENCLAVES_CIDS:-alone}"
+    first, cids = lab.shell("both", show).split()
+    lower, higher = cids.split(",")
+    assert first == lower
+    assert lab.shell("both", show, "other") in (f"{lower} alone", f"{higher} alone")
+
+
 def test_a_fifth_enclave_claim_waits_for_a_healthy_slot(lab, node):
     names = [f"enclave-{number}" for number in range(4)]
     lab.apply(example("nitro")[0], *(example("nitro", name)[1] for name in names))

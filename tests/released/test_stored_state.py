@@ -55,7 +55,7 @@ async def driver(api, kubelet, claims_file, start_agent, release):
     """The API server has none of the claims, so the agent knows only what the file says."""
     agent = await start_agent(*api.flags, config=CONFIGS["dra"])
     await kubelet.register()
-    await eventually(lambda: cdi_devices(agent.cdi_dir).keys() == released("claims-cdi.json", release).keys())
+    await eventually(lambda: cdi_devices(agent.cdi_dir).keys() >= released("claims-cdi.json", release).keys())
     return agent
 
 

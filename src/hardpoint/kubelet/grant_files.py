@@ -6,6 +6,7 @@ file, or to nothing. Both also depend on that file's witness, so they stop worki
 agent runs.
 """
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,10 +17,20 @@ from msgspec.structs import replace
 from hardpoint._util.errors import HardpointError
 from hardpoint.api.conditions import Kind
 from hardpoint.api.identity import DeviceFile
-from hardpoint.api.model import NO_ACCESS, Device, DeviceNode, Grant, Mount, merge, short_hash
+from hardpoint.api.model import (
+    NO_ACCESS,
+    Device,
+    DeviceNode,
+    Grant,
+    GrantConflictError,
+    Mount,
+    merge,
+    short_hash,
+)
 from hardpoint.clients import cdi_names
 from hardpoint.clients.cdi_names import Use
 from hardpoint.core.allocations import Allocation
+from hardpoint.core.binding import request_grant
 from hardpoint.core.claims import ClaimRecord, sandbox_guard
 from hardpoint.core.links import (
     OWN_MOUNTS,
@@ -35,6 +46,10 @@ from hardpoint.kubelet import cdi
 from hardpoint.linux.host import Host
 
 _SERIES_IN_ADVANCE = 32  # A container that gets a later path of a series has its spec a moment later.
+
+# These stand where a request's name does. No request can have them, since its name has no dot.
+ALL_REQUESTS = "all.requests"
+COLLIDING_REQUESTS = "requests.have.colliding.paths"  # No spec has this one, so the runtime's error says it.
 
 
 def cdi_use(allocation: Allocation, node: DeviceNode, links: str) -> Use | None:
@@ -196,7 +211,8 @@ def write_for_claim(snapshot: Snapshot, uid: str, record: ClaimRecord, host: Hos
     """Gives the requests that have something for a container. Raises OSError and HardpointError.
 
     A request is left out of the spec while one of its files is away, or its attached device is in no sandbox.
-    The runtime then cannot resolve its name, and starts no container that has it.
+    The runtime then cannot resolve its name, and starts no container that has it. The last name given may be
+    that of `_name_of_whole_claim`.
     """
     spec = cdi.claim_spec(cdi_dir, uid)
     allocations = [held for held in snapshot.allocations if held.claim_uid == uid and held.is_active]
@@ -205,16 +221,47 @@ def write_for_claim(snapshot: Snapshot, uid: str, record: ClaimRecord, host: Hos
         return requests
     edits, waiting = {}, []
     for request in requests:
-        of_request = _edits_of_request(snapshot, uid, record, request, allocations, host)
+        of_request = _edits_of_requests(snapshot, uid, record, [request], allocations, host)
         if of_request is None:
             waiting.append(request)
         elif of_request:
             edits[request] = of_request
     named = {f"{uid}_{request}": of_request for request, of_request in edits.items()}
+    if len(edits) > 1 and not waiting:  # An earlier prepare may have named it, under other settings.
+        with contextlib.suppress(GrantConflictError):
+            of_all = _edits_of_requests(snapshot, uid, record, list(edits), allocations, host)
+            named[f"{uid}_{ALL_REQUESTS}"] = of_all or cdi.NO_EDITS
     if waiting and not named:  # A spec shows that its claim is prepared, should the record be lost.
         named = {short_hash(uid): cdi.NO_EDITS}
     cdi.write_spec(spec, cdi.CLAIM_KIND, named)
-    return [*edits, *waiting]
+    whole_claim = _name_of_whole_claim(allocations)
+    return [*edits, *waiting, whole_claim] if whole_claim else [*edits, *waiting]
+
+
+def _name_of_whole_claim(allocations: Sequence[Allocation]) -> str:
+    """What a container with the whole claim needs on top of each request's edits; empty if it needs nothing.
+
+    Each request is numbered and counted by itself, so of two cameras both would be /dev/video0.
+    """
+    by_request: dict[str, list[Grant]] = {}
+    for (request, _), held in _one_for_each_grant(allocations).items():
+        by_request.setdefault(request, []).append(held.grant)
+    if len(by_request) < 2:
+        return ""
+    grants = [merge(of_request) for of_request in by_request.values()]
+    try:
+        together = merge(grants)
+    except GrantConflictError:
+        return COLLIDING_REQUESTS
+    paths = {node.target for grant in grants for node in grant.nodes}
+    is_renumbered = any(node.target not in paths for node in together.nodes)
+    shares_variables = len(together.env) < sum(len(grant.env) for grant in grants)
+    return ALL_REQUESTS if is_renumbered or shares_variables else ""
+
+
+def _one_for_each_grant(allocations: Iterable[Allocation]) -> dict[tuple[str, str], Allocation]:
+    """Each device of one request and resource has the grant of all of them."""
+    return {(held.request, held.resource): held for held in allocations}
 
 
 def _is_still_true(
@@ -228,30 +275,43 @@ def _is_still_true(
     return bool(adopted) and is_known and in_sandboxes and not is_disturbed
 
 
-def _edits_of_request(
+def _edits_of_requests(
     snapshot: Snapshot,
     uid: str,
     record: ClaimRecord,
-    request: str,
+    requests: Sequence[str],
     allocations: Sequence[Allocation],
     host: Host,
 ) -> cdi.Edits | None:
     """None while its containers must wait."""
-    allocations = [allocation for allocation in allocations if allocation.request == request]
-    guards = [_guard(snapshot, uid, claimed.id) for claimed in record.attached if claimed.request == request]
+    allocations = [allocation for allocation in allocations if allocation.request in requests]
+    guards = [_guard(snapshot, uid, claimed.id) for claimed in record.attached if claimed.request in requests]
     if not allocations or None in guards or any(_is_gone(snapshot, held) for held in allocations):
         return None
-    # Each device of one resource has the grant of all of them.
-    by_resource = {allocation.resource: allocation for allocation in allocations}
-    grant = merge([*(held.grant for held in by_resource.values()), Grant(mounts=tuple(filter(None, guards)))])
+    granted = _one_for_each_grant(allocations).values()
+    variables = _variables_of_whole_claim(snapshot, record) if len(requests) > 1 else {}
+    extras = Grant(mounts=tuple(filter(None, guards)), env=variables)
+    grant = merge([*(held.grant for held in granted), extras])
     present = _present_grant(grant, allocations, host)
     if present is None:
         return None
-    owned_sources = {
-        node.host_path for held in by_resource.values() if held.owned for node in held.grant.nodes
-    }
+    owned_sources = {node.host_path for held in granted if held.owned for node in held.grant.nodes}
     pairs = zip(grant.nodes, present.nodes, strict=True)
     return cdi.container_edits(present, host, [now for then, now in pairs if then.host_path in owned_sources])
+
+
+def _variables_of_whole_claim(snapshot: Snapshot, record: ClaimRecord) -> dict[str, str]:
+    """As if each resource that has several requests had one. Raises HardpointError."""
+    devices = {claimed.device: replace(claimed, request=ALL_REQUESTS) for claimed in record.devices}
+    as_one_request = replace(record, devices=tuple(devices.values()))
+    requests = {(claimed.request, claimed.resource) for claimed in record.devices}
+    variables: dict[str, str] = {}
+    for resource, count in sorted(Counter(resource for _, resource in requests).items()):
+        offer = snapshot.offers.get(resource)
+        ids = [id for of_resource, id in devices if of_resource == resource]
+        if count > 1 and offer and all(id in offer.devices for id in ids):
+            variables |= request_grant(offer, as_one_request, ALL_REQUESTS).env
+    return variables
 
 
 def _is_gone(snapshot: Snapshot, allocation: Allocation) -> bool:

@@ -156,15 +156,21 @@ class DraServer:
     def _outcome(
         self, uid: str, record: ClaimRecord, requests: list[str]
     ) -> wire.NodePrepareResourceResponse:
+        claimed_devices = list(record.devices)
+        own = {claimed.request for claimed in record.devices}
+        # The kubelet gives a device of no known request only to containers that name the whole claim.
+        # It comes last, so that its edits win.
+        for name in requests:
+            if name not in own:
+                claimed_devices.append(replace(record.devices[-1], request=name))
         outcome = wire.NodePrepareResourceResponse()
-        for claimed in record.devices:
+        for claimed in claimed_devices:
+            cdi_names = [f"{CLAIM_KIND}={uid}_{claimed.request}"] if claimed.request in requests else []
             outcome.devices.add(
                 request_names=[claimed.request],
                 pool_name=self._pool,
                 device_name=dra_device_name(*claimed.device),
-                cdi_device_ids=[f"{CLAIM_KIND}={uid}_{claimed.request}"]
-                if claimed.request in requests
-                else [],
+                cdi_device_ids=cdi_names,
                 share_id=claimed.share or None,
             )
         return outcome

@@ -70,7 +70,7 @@ async def test_every_provider_grants_the_same_through_both_apis(
         resource: with_links_followed(await kubelet.allocate(resource, ids), agent)
         for resource, ids in chosen.items()
     }
-    (efivars,) = cdi_devices(agent.cdi_dir).values()
+    efivars = cdi_devices(agent.cdi_dir)["intel.cdi.k8s.io/sgx=efivarfs"]
     await agent.stop()
 
     agent = await start_driver(**how)

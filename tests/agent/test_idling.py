@@ -23,6 +23,7 @@ from hardpoint.linux.sysfs import link_in, names_in, text_in
 from hardpoint.providers.files import DeviceFiles
 from hardpoint.testing import simulate
 from tests.support import HARDPOINT, eventually, load, reported
+from tests.usb import plug_usb
 
 WIDGET = "devic.es/widget"
 CONFIG = "devices: [{name: widget, path: /dev/w*}]"
@@ -58,6 +59,18 @@ async def test_it_sleeps_and_still_hears_of_a_plug_a_holder_and_the_kubelet(host
     await until_asleep(agent)
     await kubelet.stop()
     await eventually(lambda: not reported(agent.port, "holdsKnown"))
+
+
+async def test_a_link_that_is_removed_is_put_back_with_no_timer(host, kubelet, start_agent):
+    plug_usb(host, "1-1", "0403:6001", 5, "A", ["ttyUSB0/tty/ttyUSB0"])
+    agent = await start_agent(
+        "--rescan-interval", "3600", config="devices: [{name: stick, usb: '0403:6001'}]"
+    )
+    await kubelet.until_allocatable("devic.es/stick", 1)
+    link = await eventually(lambda: next(agent.state_dir.glob("links/*/*"), None))
+    for _ in range(2):
+        link.unlink()
+        await eventually(link.is_symlink)
 
 
 @pytest.mark.parametrize(

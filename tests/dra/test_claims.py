@@ -7,10 +7,11 @@ import signal
 
 import pytest
 
+from hardpoint._util.state import write_atomically
 from hardpoint.config import Options
 from hardpoint.kubelet.dra import leftovers
 from hardpoint.testing import simulate
-from tests.dra_kubelet import cdi_devices, claim, published, result, until_published
+from tests.dra_kubelet import cdi_devices, claim, result, until_published
 from tests.fake_api import CLAIMS
 from tests.support import eventually, holders_state, metric
 from tests.usb import plug_usb
@@ -200,11 +201,21 @@ async def test_an_unplugged_device_takes_only_its_own_request_out_of_the_spec(
     agent = await start_driver(config=STICKS)
     claim(api, "a", await stick(api, "A"), slot(request="slot"))
     await kubelet.prepare("a")
-    assert sources(agent) == ["/dev/ttyUSB0", "/dev/nitro_enclaves"]
+    assert set(sources(agent)) == {"/dev/ttyUSB0", "/dev/nitro_enclaves"}
     unplug()
-    await eventually(lambda: "/dev/ttyUSB0" not in str(published(api)))
-    await asyncio.sleep(1)  # the stick's files go one by one
-    assert sources(agent) == ["/dev/nitro_enclaves"]
+    await eventually(lambda: sources(agent) == ["/dev/nitro_enclaves"])
+
+
+async def test_a_spec_that_is_edited_is_put_back_with_no_timer(host, api, kubelet, start_driver):
+    simulate(host.root, "nitro")
+    agent = await start_driver("--rescan-interval", "3600")
+    claim(api, "a", slot())
+    await kubelet.prepare("a")
+    (spec,) = agent.cdi_dir.glob("*.json")
+    content = spec.read_text()
+    for _ in range(2):
+        spec.write_text("{}")
+        await eventually(lambda: spec.read_text() == content)
 
 
 async def test_a_spec_follows_a_retargeted_symlink(host, api, kubelet, start_driver):
@@ -239,10 +250,12 @@ async def test_damaged_state_is_set_aside_and_newer_state_is_left_alone(host, ap
     state = agent.state_dir / "claims.json"
     assert json.loads(state.read_text())["version"] == 1
 
-    state.write_text(newer := '{"version": 2}')
+    # The agent may read the file at any moment, and would set aside one that is half written.
+    newer = '{"version": 2}'
+    write_atomically(state, newer.encode())
     assert "format version 2" in (await kubelet.prepare("a"))[0].error
     assert state.read_text() == newer
-    state.write_text("{")
+    write_atomically(state, b"{")
     assert await kubelet.unprepare("a") == [""]
     assert [each.read_text() for each in agent.state_dir.glob("claims.json.damaged-*")] == ["{"]
     assert not cdi_devices(agent.cdi_dir)

@@ -44,10 +44,8 @@ async def keep_profiles(snapshot: Latest[Snapshot], kubelet_root: str) -> None:
         nonlocal had_directory
         if not wanted.value:
             return None
-        has_directory = await in_daemon_thread(directory.is_dir)
-        if has_directory:
-            await in_daemon_thread(lambda: _write_profiles(directory, wanted.value))
-        elif had_directory:
+        has_directory = await in_daemon_thread(lambda: _write_profiles(directory, wanted.value))
+        if had_directory and not has_directory:
             names = ", ".join(f"{SECCOMP_DIRECTORY}/{name}" for name in wanted.value)
             log.warning("pods cannot use the seccomp profile %s until you make %s", names, directory)
         had_directory = has_directory
@@ -67,7 +65,10 @@ def _profiles_in(snapshot: Snapshot) -> Iterator[tuple[str, Provider]]:
                 yield resource.seccomp_profile, offer.provider
 
 
-def _write_profiles(directory: Path, providers_by_file: dict[str, Provider]) -> None:
+def _write_profiles(directory: Path, providers_by_file: dict[str, Provider]) -> bool:
+    """Gives whether the directory exists."""
+    if not directory.is_dir():
+        return False
     for name, provider in providers_by_file.items():
         path, content = directory / name, provider.seccomp_profile(name).encode()
         with contextlib.suppress(FileNotFoundError):
@@ -75,3 +76,4 @@ def _write_profiles(directory: Path, providers_by_file: dict[str, Provider]) -> 
                 continue
         write_atomically(path, content)
         log.info("wrote the seccomp profile %s", path)
+    return True

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from hardpoint._util.aio import Turns, Wakeup, reconcile
 from hardpoint._util.errors import HardpointError
+from hardpoint._util.watch_set import WatchSet
 from hardpoint._util.watching import Subscription, Watcher
 from hardpoint.api.model import short_hash
 from hardpoint.config import Options
@@ -16,7 +17,8 @@ from hardpoint.core.snapshot import Snapshot
 from hardpoint.kubelet.deviceplugin.directory import PluginDirectory, answers
 from hardpoint.kubelet.dra.store import ClaimStore
 from hardpoint.kubelet.grant_files import names_files, write_for_claim, write_for_resource
-from hardpoint.linux.host import Host, watch_set_for, watch_set_of
+from hardpoint.linux.host import Host, watch_set_for
+from hardpoint.linux.polling import watch_set_after_scan
 from hardpoint.loop import CoreLoop
 
 T = TypeVar("T")
@@ -60,7 +62,7 @@ class GrantWriter:
         self._written: set[str] = set()  # the resources that may have files
 
     async def run(self, watcher: Watcher) -> None:
-        """Follows the snapshot, changed modes and an emptied CDI directory."""
+        """Follows the snapshot, changed modes, and what others do to the files."""
         listings = (await self._core.until_ready()).listings
         self._written.update(name for name in listings if os.path.isdir(f"{self._links}/{short_hash(name)}"))
         wake = Wakeup()
@@ -103,12 +105,24 @@ class GrantWriter:
 
         resources, failures = await self._in_turn(write)
         self._report({*resources, *self._core.state.unwritten}, failures)
-        watch_set = watch_set_of(host)
+        watch_set = watch_set_after_scan(host)
         if not failures:  # Otherwise each try would cause the next.
-            watch_set.add(watch_set_for([self._options.cdi_dir]))
+            self._watch_own_files(watch_set)
         if subscription.follow(watch_set):
             subscription.wake()
-        return subscription.interval(self._options.rescan_interval)
+        # Nothing announces the end of a failure's cause, or of another agent that keeps a resource's files.
+        if failures or resources - self._written:
+            return subscription.interval(self._options.rescan_interval)
+        return subscription.timeout(self._options.rescan_interval)
+
+    def _watch_own_files(self, watch_set: WatchSet) -> None:
+        cdi_dir = os.path.realpath(self._options.cdi_dir)
+        watch_set.add(watch_set_for([self._options.cdi_dir, self._links]))
+        watch_set.with_files.add(cdi_dir)
+        for resource in self._written:
+            directory = os.path.realpath(f"{self._links}/{short_hash(resource)}")
+            if os.path.isdir(directory):
+                watch_set.note(directory, None)
 
     def _write_resources(self, snapshot: Snapshot, resources: Collection[str], host: Host) -> dict[str, str]:
         """Blocks. Gives the failures."""

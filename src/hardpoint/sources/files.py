@@ -67,7 +67,10 @@ class PromisedFiles:
         seconds = self._watch.end(host)
         if reading is None:
             return None
-        return min(seconds, UDEV_POLL_SECONDS) if reading.awaiting_udev else seconds
+        if reading.awaiting_udev:
+            return min(seconds, UDEV_POLL_SECONDS)
+        await self._watch.until_stale(seconds)
+        return 0
 
     async def _read(self, host: Host, query: FileQuery) -> FileReading | None:
         if query == FileQuery():

@@ -1,6 +1,7 @@
 """Says when the host must be read again, from what the last reading looked at."""
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from hardpoint._util.aio import Wakeup, in_daemon_thread
@@ -52,8 +53,12 @@ class HostWatch:
         self, seconds: float, run: Callable[[Callable[[], bool]], Awaitable[bool]] = in_daemon_thread
     ) -> None:
         """Waits until the next reading is due. `seconds` is from `end`, and `run` makes a blocking call."""
-        while not await self.wake.sleep(seconds):
-            if self._recheck is None or await run(self._recheck.finds_change):
+        if self._recheck is None:
+            await self.wake.sleep(seconds)
+            return
+        # All rechecks fall on the same moments, since waking up costs as much as a recheck does.
+        while not await self.wake.sleep(seconds - time.monotonic() % seconds):
+            if await run(self._recheck.finds_change):
                 return
 
     def _on_event(self) -> None:

@@ -13,7 +13,7 @@ from hardpoint.core.snapshot import Snapshot
 from hardpoint.loop import CoreLoop
 
 HEALTH = Service(wire.DESCRIPTOR, "DRAResourceHealth")
-_RESEND_SECONDS = 10  # The kubelet believes a report for 30.
+_RESEND_SECONDS = 20  # The kubelet believes a report for 30.
 _MAX_REASON = 256
 _PER_MESSAGE = 2500  # This keeps a message under the kubelet's 4 MiB. It adds messages up.
 

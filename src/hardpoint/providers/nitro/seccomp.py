@@ -6,6 +6,7 @@ allow to a 64-bit program with no capabilities, on x86-64 or arm64. A runtime sk
 """
 
 import errno
+import functools
 import json
 from typing import Any
 
@@ -70,6 +71,7 @@ _NEW_NAMESPACE_FLAGS = 0x7E020000  # These are CLONE_NEWNS, CGROUP, UTS, IPC, US
 _PERSONALITIES = (0x0, 0x8, 0x20000, 0x20008, 0xFFFFFFFF)
 
 
+@functools.cache
 def profile() -> str:
     """The profile as JSON, in the form that both containerd and CRI-O read."""
     names = sorted(name for group in _ALWAYS_ALLOWED.values() for name in group.split())

@@ -259,12 +259,6 @@ def poll(host: Host, function: Callable[..., T], *arguments: Hashable) -> T:
     return host._questions.ask(function, *arguments)
 
 
-def rescan_on_timer(host: Host) -> None:
-    """For a scan that has learnt something neither through `host` nor through `poll`."""
-    host._watch_set.needs_polling = True
-    host._questions.are_repeatable = False
-
-
 def record(host: Host, path: str, answer: bytes) -> None:
     if host._reading:
         host._reading.answers[path] = answer

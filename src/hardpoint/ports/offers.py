@@ -1,12 +1,13 @@
 """Offers whole PCI functions to pods, whatever their vendor. A device's ID is its PCI address."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hardpoint.api.model import Attachment, Device, DeviceNode, Hardware, Held
-from hardpoint.linux.host import Host, rescan_on_timer
+from hardpoint.linux.host import Host, poll
 from hardpoint.linux.interface_use import used_by_node
 from hardpoint.linux.netdev import Interface
 from hardpoint.linux.pci import (
@@ -124,8 +125,8 @@ def bond_warnings(host: Host, held: Held, resource: str) -> list[str]:
         return []
     from hardpoint.ports import lending
 
-    rescan_on_timer(host)  # The bonds are in pods, of which `host` sees nothing.
-    return [warning for warning in map(lending.bond_warning, members) if warning]
+    warnings = [poll(host, functools.partial(lending.bond_warning, member)) for member in members]
+    return [warning for warning in warnings if warning]
 
 
 def clock_of(host: Host, function: PciFunction) -> tuple[DeviceNode, ...]:

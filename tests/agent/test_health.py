@@ -84,9 +84,10 @@ async def test_what_allocate_named_follows_a_replugged_stick(host, kubelet, star
     assert (os.readlink(node.host_path), node.container_path) == ("/dev/ttyUSB0", "/dev/zigbee")
     unplug()
     await kubelet.until_allocatable(THING, 0)
-    assert not os.path.lexists(node.host_path)
+    await eventually(lambda: not os.path.lexists(node.host_path))
     plug_usb(host, "1-2", "0403:6001", 6, "A1", ["ttyUSB1/tty/ttyUSB1"])
     await kubelet.until_allocatable(THING, 1)
+    await eventually(lambda: os.path.lexists(node.host_path))
     assert (os.readlink(node.host_path), len(kubelet.devices[THING])) == ("/dev/ttyUSB1", 1)
 
 

@@ -18,8 +18,8 @@ HURRIED = HARDPOINT[0], "-c", _HURRY, "agent"
 @pytest.fixture
 def asked(kubelet, monkeypatch):
     """Waits for more questions than a start, or one piece of news, would cause."""
-    times, checkpoint = [], kubelet._checkpoint
-    monkeypatch.setattr(kubelet, "_checkpoint", lambda: times.append(checkpoint()))
+    times, at_each_list = [], kubelet._record_added_pods
+    monkeypatch.setattr(kubelet, "_record_added_pods", lambda: times.append(at_each_list()))
 
     async def again():
         times.clear()

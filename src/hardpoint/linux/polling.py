@@ -18,9 +18,9 @@ from hardpoint.linux.questions import Failure, Question, Questions, read_file
 # Entries come and go with a uevent here. Those of an interface reach only its own network namespace.
 _DEVICE_MODEL = re.compile(r"/sys/(?!.*/net(/|$))((bus|class|dev|devices)(/.*)?|module(/[^/]*)?)", re.DOTALL)
 # These files stay as they are for as long as their device does.
-_FIXED = frozenset(
-    {"vendor", "device", "class", "dev", "idVendor", "idProduct", "busnum", "devnum", "sgx_total_bytes"}
-)
+_FIXED = frozenset({"vendor", "device", "class", "dev", "idVendor", "idProduct", "busnum", "devnum"})
+# A NUMA node's processor features are set at boot.
+_SET_AT_BOOT = re.compile(r"/sys/devices/system/node/node[0-9]+/x86/[^/]+")
 # So do these links. A `driver` link is not one: it goes with no uevent when a probe fails.
 _FIXED_LINK = re.compile(r"/sys/(bus/[^/]+/devices|class/[^/]+|dev/[^/]+)/[^/]+|.*/(physfn|virtfn[0-9]+)")
 _NODES_MOUNTS = "/proc/1/mountinfo"
@@ -65,7 +65,7 @@ def _makes_events(path: str, status: os.stat_result | None) -> bool:
 def _makes_uevents(path: str, status: os.stat_result | None) -> bool:
     if _is_copied_directory(status):
         return False
-    if status and stat.S_ISREG(status.st_mode) and os.path.basename(path) not in _FIXED:
+    if status and stat.S_ISREG(status.st_mode) and not _is_fixed(path):
         return False
     return path == "/sys" or bool(_DEVICE_MODEL.fullmatch(path))
 
@@ -146,8 +146,11 @@ def _is_copied_directory(status: object) -> bool:
 
 
 def _is_fixed(path: str) -> bool:
-    is_lasting = os.path.basename(path) in _FIXED or _FIXED_LINK.fullmatch(path)
-    return bool(is_lasting and _DEVICE_MODEL.fullmatch(path))
+    if not _DEVICE_MODEL.fullmatch(path):
+        return False
+    return bool(
+        os.path.basename(path) in _FIXED or _SET_AT_BOOT.fullmatch(path) or _FIXED_LINK.fullmatch(path)
+    )
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

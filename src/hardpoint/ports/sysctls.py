@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from hardpoint.linux import netlink
 from hardpoint.linux.netlink import attribute, attributes
-from hardpoint.linux.questions import read_file
 from hardpoint.linux.routing import as_bytes, as_text
 
 WRITABLE = "/writable/proc/sys/net"
@@ -28,6 +27,7 @@ _INET6_FLAGS, _INET6_CONF, _INET6_TOKEN, _INET6_ADDR_GEN_MODE = 1, 2, 7, 8
 _DISABLE_IPV6 = 26  # its place in _INET6_CONF
 _READY = 0x80000000  # IF_READY
 
+_LONGEST_VALUE = 4096
 _DIRECTORIES = ("ipv4/neigh", "ipv6/conf", "ipv6/neigh", "mpls/conf")
 # These are read-only, set through netlink, or coarser views of another.
 _SKIPPED = ("mc_forwarding", "addr_gen_mode", "base_reachable_time", "retrans_time", "unres_qlen")
@@ -111,7 +111,12 @@ def read(path: str) -> str:
 
 
 def _text_of(path: str) -> str:
-    return read_file(path).decode().strip()
+    """A pod's start waits for eighty of these, and the kernel clears a buffer as large as each read."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, _LONGEST_VALUE).decode().strip()
+    finally:
+        os.close(descriptor)
 
 
 def write(path: str, value: str) -> None:

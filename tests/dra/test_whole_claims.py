@@ -35,6 +35,32 @@ async def test_variables_describe_all_requests(host, api, kubelet, start_driver)
     assert given(agent, outcome, "b")[1] == {"NITRO_ENCLAVES_CID": "1001", "NITRO_ENCLAVES_CPUS": "2"}
 
 
+async def test_its_variables_outlast_an_edit_of_the_config(host, api, kubelet, start_driver):
+    simulate(host.root, "nitro")
+    agent = await start_driver(config="nitro: {advertiseCpus: true}")
+    cpus = [result(CPUS, f"nitro_enclaves_cpus_{number}", "ab"[number % 2]) for number in range(4)]
+    claim(api, "both", *cpus)
+    (outcome,) = await kubelet.prepare("both")
+    await agent.stop()
+    (spec,) = agent.cdi_dir.glob("*uid-both*")
+    spec.unlink()
+    agent = await start_driver(config="nitro: {advertiseCpus: false}")
+    await eventually(spec.exists)
+    assert given(agent, outcome)[1] == {"NITRO_ENCLAVES_CPUS": "4"}
+
+
+async def test_another_claim_does_not_change_which_file_comes_first(host, api, kubelet, start_driver):
+    plug_stick(host, 2, "A", "ttyUSB0")
+    plug_stick(host, 3, "B", "ttyUSB1")
+    agent = await start_driver(config=STICKS)
+    first, second = await stick(api, "A", among=2), await stick(api, "B", among=2)
+    claim(api, "monitor", second | {"adminAccess": True})
+    claim(api, "both", first | {"request": "a"}, second | {"request": "b"})
+    await kubelet.prepare("monitor")
+    (outcome,) = await kubelet.prepare("both")
+    assert given(agent, outcome)[0] == {"/dev/stick": "/dev/ttyUSB0", "/dev/stick.1": "/dev/ttyUSB1"}
+
+
 async def test_each_file_gets_a_path_of_its_own_and_follows_a_replug(host, api, kubelet, start_driver):
     unplug = plug_stick(host, 2, "A", "ttyUSB0")
     plug_stick(host, 3, "B", "ttyUSB1")

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hardpoint.api.identity import DeviceFile, Hardware, function_of
-from hardpoint.api.model import Api, Grant
+from hardpoint.api.model import EMPTY, Api, Grant
 from hardpoint.core.promises import Promise
 
 DeviceKey = tuple[str, str]  # resource and ID
@@ -117,6 +117,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     ours: bool = True  # It is false for what may be another plugin's device.
     bound: bool = True  # It is false while only paths are known, from the kubelet's record of the grant.
     grant: Grant = Grant()  # On the device plugin API the kubelet keeps all but the device files.
+    # Its resource's variables for a container with the whole claim, if that has several requests of it.
+    claim_env: Mapping[str, str] = EMPTY
     owned: bool = False  # It was granted under `owner: container`.
     by_cdi: bool = False  # Its grant has a CDI name in place of each link, and not only beside it.
     promises: tuple[Promise, ...] = ()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hardpoint._util.errors import HardpointError
 from hardpoint.api.identity import Hardware, function_of
-from hardpoint.api.model import Device, Grant
+from hardpoint.api.model import EMPTY, Device, Grant, GrantConflictError
 from hardpoint.core.allocations import Allocation
 from hardpoint.core.catalog import Catalog
 from hardpoint.core.claims import ClaimRecord
@@ -74,6 +74,19 @@ def request_grant(offer: Offer, record: ClaimRecord, request: str) -> Grant:
         raise
     except Exception as error:  # A provider's `environment` must not stop the others.
         raise HardpointError(f"the variables of {offer.resource.name} cannot be made: {error!r}") from error
+
+
+def claim_env(offer: Offer, record: ClaimRecord) -> Mapping[str, str]:
+    """As in Allocation: the variables that one request for all of them would get. Raises HardpointError."""
+    of_resource = [claimed for claimed in record.devices if claimed.resource == offer.resource.name]
+    has_several_requests = len({claimed.request for claimed in of_resource}) > 1
+    if not (has_several_requests and all(claimed.id in offer.devices for claimed in of_resource)):
+        return EMPTY
+    by_id = {claimed.id: replace(claimed, request="") for claimed in of_resource}
+    try:
+        return request_grant(offer, replace(record, devices=tuple(by_id.values())), "").env
+    except GrantConflictError:  # No container starts with the whole of such a claim.
+        return EMPTY
 
 
 def _beside_files(device: Device) -> tuple[Hardware, ...]:
@@ -169,7 +182,10 @@ def _with_namesake(catalog: Catalog, allocation: Allocation, now: float) -> Allo
 def _adopted(state: State, allocation: Allocation, device: Device, now: float) -> Allocation:
     offer = state.catalog.offers[allocation.resource]
     if allocation.api == "dra":
-        grant, sources = _claimed_grant(state, allocation, offer), {}
+        claimed = _with_claimed_grant(state, allocation, offer)
+        if claimed is None:
+            return replace(allocation, hardware=device.hardware or ())
+        allocation, grant, sources = claimed, claimed.grant, {}
         owned = offer.container_owns
     else:
         sources = links_for(state, allocation.resource, [device])
@@ -184,8 +200,6 @@ def _adopted(state: State, allocation: Allocation, device: Device, now: float) -
         if was_edited or has_moved or not stands_for(allocation, device):
             # The ID no longer says what was granted, so the recorded paths are all there is to go by.
             return replace(allocation, ours=True, bound=True, hardware=_beside_files(device))
-    if grant is None:
-        return replace(allocation, hardware=device.hardware or ())
     fresh = bind(replace(allocation, grant=grant, owned=owned), state.catalog, offer, device, sources)
     promises = [_with_history(promise, allocation.promises, now) for promise in fresh.promises]
     return replace(fresh, promises=tuple(promises), changed_at=now)
@@ -195,7 +209,7 @@ def _mounted(device: Device) -> set[str]:
     return {mount.host_path for mount in device.grant.mounts}
 
 
-def _claimed_grant(state: State, allocation: Allocation, offer: Offer) -> Grant | None:
+def _with_claimed_grant(state: State, allocation: Allocation, offer: Offer) -> Allocation | None:
     """None until the claim's record is known, and all of the request's devices are there."""
     record = (state.claims or {}).get(allocation.claim_uid)
     if record is None:
@@ -205,7 +219,8 @@ def _claimed_grant(state: State, allocation: Allocation, offer: Offer) -> Grant 
     if not (ids and all(map(offer.present, ids))):
         return None
     try:
-        return request_grant(offer, record, allocation.request)
+        grant = request_grant(offer, record, allocation.request)
+        return replace(allocation, grant=grant, claim_env=claim_env(offer, record))
     except HardpointError:
         return None
 

@@ -15,7 +15,7 @@ from hardpoint._util.errors import HardpointError
 from hardpoint.api.conditions import Kind
 from hardpoint.api.model import Device, Grant, merge
 from hardpoint.core.allocations import ADMISSION_SECONDS, Allocation, Phase
-from hardpoint.core.binding import bind, links_for, request_grant, with_links
+from hardpoint.core.binding import bind, claim_env, links_for, request_grant, with_links
 from hardpoint.core.claim_holders import unlisted_holders
 from hardpoint.core.claims import Claimed, ClaimRecord
 from hardpoint.core.derive import while_admitting
@@ -182,6 +182,7 @@ def grant_to_claim(state: State, snapshot: Snapshot, uid: str, record: ClaimReco
     for request in {request for request, _ in requests}:
         # This raises if two paths collide.
         merge(grant for key, grant in grants.items() if key[0] == request)
+    variables = {resource: claim_env(snapshot.offers[resource], record) for _, resource in requests}
     allocations = []
     for claimed in new:
         offer = snapshot.offers[claimed.resource]
@@ -196,6 +197,7 @@ def grant_to_claim(state: State, snapshot: Snapshot, uid: str, record: ClaimReco
             request=claimed.request,
             admin=claimed.admin,
             grant=grants[claimed.request, claimed.resource],
+            claim_env=variables[claimed.resource],
             owned=offer.container_owns,
         )
         allocations.append(bind(allocation, state.catalog, offer, offer.devices[claimed.id], {}))

@@ -30,7 +30,6 @@ from hardpoint.api.model import (
 from hardpoint.clients import cdi_names
 from hardpoint.clients.cdi_names import Use
 from hardpoint.core.allocations import Allocation
-from hardpoint.core.binding import request_grant
 from hardpoint.core.claims import ClaimRecord, sandbox_guard
 from hardpoint.core.links import (
     OWN_MOUNTS,
@@ -216,6 +215,8 @@ def write_for_claim(snapshot: Snapshot, uid: str, record: ClaimRecord, host: Hos
     """
     spec = cdi.claim_spec(cdi_dir, uid)
     allocations = [held for held in snapshot.allocations if held.claim_uid == uid and held.is_active]
+    # Files are numbered in this order, which must be the same for every agent and at every write.
+    allocations.sort(key=lambda held: (held.request, held.resource))
     requests = list(dict.fromkeys(claimed.request for claimed in record.devices))
     if _is_still_true(snapshot, uid, record, allocations) and spec.exists():
         return requests
@@ -289,29 +290,16 @@ def _edits_of_requests(
     if not allocations or None in guards or any(_is_gone(snapshot, held) for held in allocations):
         return None
     granted = _one_for_each_grant(allocations).values()
-    variables = _variables_of_whole_claim(snapshot, record) if len(requests) > 1 else {}
-    extras = Grant(mounts=tuple(filter(None, guards)), env=variables)
-    grant = merge([*(held.grant for held in granted), extras])
+    grants = [held.grant for held in granted]
+    if len(requests) > 1:
+        grants += [Grant(env=held.claim_env) for held in granted]
+    grant = merge([*grants, Grant(mounts=tuple(filter(None, guards)))])
     present = _present_grant(grant, allocations, host)
     if present is None:
         return None
     owned_sources = {node.host_path for held in granted if held.owned for node in held.grant.nodes}
     pairs = zip(grant.nodes, present.nodes, strict=True)
     return cdi.container_edits(present, host, [now for then, now in pairs if then.host_path in owned_sources])
-
-
-def _variables_of_whole_claim(snapshot: Snapshot, record: ClaimRecord) -> dict[str, str]:
-    """As if each resource that has several requests had one. Raises HardpointError."""
-    devices = {claimed.device: replace(claimed, request=ALL_REQUESTS) for claimed in record.devices}
-    as_one_request = replace(record, devices=tuple(devices.values()))
-    requests = {(claimed.request, claimed.resource) for claimed in record.devices}
-    variables: dict[str, str] = {}
-    for resource, count in sorted(Counter(resource for _, resource in requests).items()):
-        offer = snapshot.offers.get(resource)
-        ids = [id for of_resource, id in devices if of_resource == resource]
-        if count > 1 and offer and all(id in offer.devices for id in ids):
-            variables |= request_grant(offer, as_one_request, ALL_REQUESTS).env
-    return variables
 
 
 def _is_gone(snapshot: Snapshot, allocation: Allocation) -> bool:

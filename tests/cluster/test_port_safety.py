@@ -190,10 +190,18 @@ async def test_a_port_is_withheld_while_something_of_the_node_goes_through_it(ri
         datagrams(rig, "192.0.2.254", local_port=68),
         tunnel(rig, "remote 10.9.0.1 dev uplink"),
         udp_server(rig, "192.0.2.1", 123),  # A time server listens on every address,
-        udp_server(rig, "0.0.0.0", 514),  # and this one has chosen none.
+        udp_server(rig, "0.0.0.0", 514),  # this one has chosen none,
+        udp_server(rig, "192.0.2.1", 0),  # and this is a client's socket.
     ):
         await rig.start_container()
     assert describe(pod, FIRST)
+
+
+async def test_ptp_needs_no_address(rig):
+    await rig.configure("link set ens1f0 down", "address flush dev ens1f0")
+    rig.host.write("/steady/address", PORTS[FIRST][1])
+    with ptp_daemon(rig), rig.node.entered():
+        assert "PTP" in interfaces_in_use(Host(rig.host.root), {"ens1f0": "/steady"}, [])["ens1f0"]
 
 
 async def test_the_timer_finds_the_uses_that_the_kernel_does_not_announce(rig):

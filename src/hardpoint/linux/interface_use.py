@@ -29,8 +29,8 @@ HAS_VIRTUAL_FUNCTIONS = "has virtual functions enabled"
 _DEFAULT_ROUTE = "carries a default route"
 _LINK_LOCAL = Prefix(b"\xfe\x80" + bytes(14), 10)
 _PTP_EVENT_PORT = 319
-# The servers of DNS, DHCP, TFTP, NTP, NetBIOS, IKE, SSDP, mDNS and LLMNR listen on every address they find.
-_PORTS_ON_EVERY_ADDRESS = (53, 67, 68, 69, 123, 137, 138, 500, 546, 547, 1900, 4500, 5353, 5355)
+# The servers of DNS, DHCP, TFTP, NTP, NetBIOS, IKE and discovery protocols listen on every address they find.
+_PORTS_ON_EVERY_ADDRESS = (53, 67, 68, 69, 123, 137, 138, 500, 546, 547, 1900, 3702, 4500, 5353, 5355)
 _NETWORK_MOUNT = re.compile(r" - (nfs4?|cifs|smb3|ceph) (\S+) (\S+)$", re.MULTILINE)
 _SERVER_OPTION = re.compile(r"(?:^|,)(?:addr|mon_addr|traddr)=([^,]+)")
 _ADDRESS = re.compile(r"[0-9]+(?:\.[0-9]+){3}|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*")
@@ -137,7 +137,7 @@ def _name_among(host: Host, directories: Mapping[str, str], link: int) -> str:
 
 
 def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str]) -> Iterator[_Use]:
-    """The weightiest come first. A link with no address and no route carries nothing, so it costs no more."""
+    """The weightiest come first. A link with no address and no route can carry only PTP."""
     all_routes = list(routing.routes())
     own = _Addressing(
         tuple((address, link) for address, link in routing.addresses() if is_asked(link)),
@@ -145,6 +145,7 @@ def _uses(host: Host, is_asked: Callable[[int], bool], lifelines: Sequence[str])
     )
     uplinks = {link for route in own.routes if route.destination.length == 0 for link in route.links}
     yield from ((link, _DEFAULT_ROUTE) for link in uplinks)
+    yield from ((link, "carries the node's PTP messages") for link in poll(host, _ptp_links))
     if own.links <= uplinks:
         return
     yield from poll(host, _first_uses, _lifelines, own, tuple(lifelines)).items()
@@ -209,8 +210,7 @@ def _tunnels(own: _Addressing) -> Iterator[_Use]:
 
 def _sockets(own: _Addressing) -> Iterator[_Use]:
     try:
-        if own.routes or own.owners:
-            yield from _udp_servers(own)
+        yield from _udp_servers(own)
         yield from _connections(own)
     except OSError as error:
         remedy = "load tcp_diag and udp_diag"
@@ -221,14 +221,19 @@ def _sockets(own: _Addressing) -> Iterator[_Use]:
 
 
 def _udp_servers(own: _Addressing) -> Iterator[_Use]:
-    """A server counts if it has chosen the link's address. PTP's chooses the link itself."""
+    """A server counts if it has chosen the link's address."""
     owners = own.owners
-    for port, ends in sockets.udp_listeners(_as_prefixes(owners), _PTP_EVENT_PORT):
-        owner = owners.get(ends.source, 0)
-        if port == _PTP_EVENT_PORT:
-            yield ends.bound_link or owner, "carries the node's PTP messages"
-        elif port not in _PORTS_ON_EVERY_ADDRESS:
-            yield owner, f"has the address of the node's UDP server on port {port}"
+    for address, port in sockets.udp_servers(_as_prefixes(owners)):
+        if port not in _PORTS_ON_EVERY_ADDRESS:
+            yield owners.get(address, 0), f"has the address of the node's UDP server on port {port}"
+
+
+def _ptp_links() -> set[int]:
+    """A PTP daemon binds its socket to a link, which then needs no address."""
+    try:
+        return sockets.links_bound_at(_PTP_EVENT_PORT)
+    except OSError:  # Without udp_diag, `_sockets` withholds each link that has an address.
+        return set()
 
 
 def _connections(own: _Addressing) -> Iterator[_Use]:

@@ -7,6 +7,7 @@ kernel that lacks tcp_diag or udp_diag.
 import socket
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from hardpoint.linux import netlink
@@ -15,6 +16,7 @@ from hardpoint.linux.routing import FAMILIES, Prefix, family_of
 _GET_TCP_SOCKETS, _GET_SOCKETS = 18, 20
 _CONNECTED, _UNCONNECTED = 1 << 1, 1 << 7
 _DHCP_CLIENT_PORTS = (68, 546)
+_EPHEMERAL_PORTS = "/proc/sys/net/ipv4/ip_local_port_range"  # It is for IPv6 too.
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
 _FILTER = 1  # INET_DIAG_REQ_BYTECODE
@@ -48,13 +50,22 @@ def connections(sources: Iterable[Prefix], destinations: Iterable[Prefix]) -> It
                 yield ends
 
 
-def udp_listeners(addresses: Iterable[Prefix], port: int) -> Iterator[tuple[int, Ends]]:
-    """The unconnected UDP sockets that are bound to one of those addresses or to that port, with theirs."""
-    conditions = [_within(_IF_SOURCE, prefix) for prefix in addresses]
-    conditions.append(_condition(_IF_SOURCE, _PLACE.pack(socket.AF_UNSPEC, 0, port)))
-    for choice in _filters(conditions):
+def udp_servers(addresses: Iterable[Prefix]) -> Iterator[tuple[bytes, int]]:
+    """The address and the port of each unconnected UDP socket that is bound to one of those addresses.
+
+    One whose port the kernel could have picked is taken for a client's.
+    """
+    lowest, highest = map(int, Path(_EPHEMERAL_PORTS).read_text().split())
+    for choice in _filters([_within(_IF_SOURCE, prefix) for prefix in addresses]):
         for body in _udp(_UNCONNECTED, choice):
-            yield _local_port(body), _ends(body)
+            if not lowest <= _local_port(body) <= highest:
+                yield _ends(body).source, _local_port(body)
+
+
+def links_bound_at(port: int) -> set[int]:
+    """The links to which an unconnected UDP socket with this port is bound."""
+    (choice,) = _filters([_condition(_IF_SOURCE, _PLACE.pack(socket.AF_UNSPEC, 0, port))])
+    return {_ends(body).bound_link for body in _udp(_UNCONNECTED, choice)} - {0}
 
 
 def _connected(choice: bytes) -> Iterator[bytes]:

@@ -17,7 +17,8 @@ from hardpoint.agent.context import Context
 from hardpoint.core.allocations import Holder
 from hardpoint.core.events import KubeletAsked, PodList
 from hardpoint.core.grants import ContainerRequest, grant_to_container
-from hardpoint.linux.host import uptime, watch_set_for
+from hardpoint.linux import usb_devices
+from hardpoint.linux.host import questions_of, uptime, watch_set_for
 from hardpoint.linux.polling import watch_set_after_scan
 from hardpoint.linux.sysfs import link_in, names_in, text_in
 from hardpoint.providers.files import DeviceFiles
@@ -83,6 +84,7 @@ async def test_a_link_that_is_removed_is_put_back_with_no_timer(host, kubelet, s
         ("/sys/module/absent", False),
         ("/sys/class/net/lo", True),  # its uevents stay in the node's network namespace
         ("/sys/devices/system/cpu/online", True),
+        ("/sys/class/firmware/timeout", os.path.exists("/sys/class/firmware/timeout")),
         ("/proc/devices", True),
         (__file__, True),
     ],
@@ -185,6 +187,14 @@ def test_what_a_scan_reads_past_its_host_is_polled(tmp_path, read):
     (tmp_path / "work.lock").touch()
     read(host := Host("/", tmp_path))
     assert watch_set_after_scan(host).needs_polling
+
+
+def test_a_scan_that_shares_anothers_usb_listing_is_repeated_whole(host, monkeypatch):
+    monkeypatch.setattr("hardpoint.linux.usb._LISTING_SECONDS", 3600)
+    simulate(host.root, "usb")
+    first, second = Host(host.root), Host(host.root)
+    assert usb_devices(first) == usb_devices(first) == usb_devices(second)
+    assert [questions_of(each).are_repeatable for each in (first, second)] == [True, False]
 
 
 def test_a_socket_behind_a_link_is_followed(tmp_path):

@@ -65,7 +65,7 @@ def _makes_events(path: str, status: os.stat_result | None) -> bool:
 def _makes_uevents(path: str, status: os.stat_result | None) -> bool:
     if _is_copied_directory(status):
         return False
-    if status and stat.S_ISREG(status.st_mode) and not _is_fixed(path):
+    if status and stat.S_ISREG(status.st_mode) and not _is_fixed_file(path):
         return False
     return path == "/sys" or bool(_DEVICE_MODEL.fullmatch(path))
 
@@ -103,7 +103,8 @@ def _worth_asking(questions: Questions, root: str) -> Iterator[tuple[Question, o
             yield question, answer
             continue
         (path,) = arguments
-        if has_uevents and _is_fixed(path.removeprefix(root)):
+        is_fixed = _is_fixed_file if function is read_file else _is_fixed_entry
+        if has_uevents and is_fixed(path.removeprefix(root)):
             continue
         if function is os.readlink:
             yield question, answer
@@ -145,12 +146,15 @@ def _is_copied_directory(status: object) -> bool:
     return isinstance(status, os.stat_result) and stat.S_ISDIR(status.st_mode) and status.st_size > 0
 
 
-def _is_fixed(path: str) -> bool:
-    if not _DEVICE_MODEL.fullmatch(path):
-        return False
-    return bool(
-        os.path.basename(path) in _FIXED or _SET_AT_BOOT.fullmatch(path) or _FIXED_LINK.fullmatch(path)
-    )
+def _is_fixed_file(path: str) -> bool:
+    """Whether its content stays as it is for as long as its device does."""
+    is_lasting = os.path.basename(path) in _FIXED or _SET_AT_BOOT.fullmatch(path)
+    return bool(is_lasting and _DEVICE_MODEL.fullmatch(path))
+
+
+def _is_fixed_entry(path: str) -> bool:
+    """Whether it is there, and leads to the same place, for as long as its device is."""
+    return _is_fixed_file(path) or bool(_FIXED_LINK.fullmatch(path) and _DEVICE_MODEL.fullmatch(path))
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -4,9 +4,10 @@ import functools
 import re
 import threading
 import time
-from typing import Literal
+import weakref
+from typing import Literal, NamedTuple
 
-from hardpoint.linux.host import Host, root_of
+from hardpoint.linux.host import Host, questions_of, root_of
 
 NodeKind = Literal["tty", "hidraw", "video", "input"]
 
@@ -94,8 +95,15 @@ def _read_names(root: str, port: str, *plug: object) -> tuple[str, str]:
     return names["manufacturer"], names["product"]
 
 
+class _Listing(NamedTuple):
+    state: object  # of the bus
+    expires: float
+    devices: list[UsbDevice]
+    reader: "weakref.ref[Host]"
+
+
 _listing_lock = threading.Lock()
-_last_listing: tuple[object, float, list[UsbDevice]] = None, 0.0, []
+_last_listing: _Listing | None = None
 
 
 def usb_devices(host: Host) -> list[UsbDevice]:
@@ -107,12 +115,13 @@ def usb_devices(host: Host) -> list[UsbDevice]:
     changes = [(bus, names, status and status.st_mtime_ns) for bus, names, status in buses]
     state = root_of(host), ports, changes
     with _listing_lock:
-        last_state, expires, devices = _last_listing
-        if state != last_state or time.monotonic() > expires:
+        if not _last_listing or state != _last_listing.state or time.monotonic() > _last_listing.expires:
             found = [usb_device_at(host, port) for port in ports if ":" not in port]  # Interfaces have a ':'.
             devices = sorted(filter(None, found), key=lambda device: device.node)
-            _last_listing = state, time.monotonic() + _LISTING_SECONDS, devices
-        return list(devices)
+            _last_listing = _Listing(state, time.monotonic() + _LISTING_SECONDS, devices, weakref.ref(host))
+        elif _last_listing.reader() is not host:
+            questions_of(host).are_repeatable = False  # Another scan has asked for it.
+        return list(_last_listing.devices)
 
 
 def usb_device_at(host: Host, port: str) -> UsbDevice | None:

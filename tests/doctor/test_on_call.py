@@ -96,6 +96,23 @@ def test_a_rolling_update_that_waits_for_its_own_old_pod(cluster, forbidden, hol
     assert ("Recreate: `kubectl -n default patch deployment z" in finding) == stalled
 
 
+@pytest.mark.parametrize("reason", ["Unschedulable", "SchedulerError"])
+def test_a_pod_that_the_scheduler_has_not_placed_is_listed(cluster, reason):
+    cluster.node("a", {FUSE: 1})
+    cluster.pod("p", {FUSE: 1})["status"]["conditions"] = [{"type": "PodScheduled", "reason": reason}]
+    (finding,) = asyncio.run(check_workloads(cluster, fleet_of(cluster), ""))
+    assert finding.cause.endswith("Pending: default/p")
+
+
+@pytest.mark.parametrize(("api", "earlier"), [("dra", "device-plugin"), ("device-plugin", "dra")])
+def test_holders_through_the_other_api_count_as_held(cluster, api, earlier):
+    holder = Holder(FUSE, "f0", earlier, "default", "old", "app", claim="c" if earlier == "dra" else "")
+    served = Served(api, [Replicas(["f0"], "held through the other API", kind=Kind.WITHHELD)])
+    cluster.node("a", report=Report({FUSE: served}, holds=[holder], holds_known=True))
+    usage = in_cluster(fleet_of(cluster))["a"][FUSE]
+    assert (usage.free, usage.held, len(usage.holders)) == (0, 1, 1)
+
+
 def test_refused_and_waiting_pods_and_controllers_that_cannot_create_them(cluster):
     refused = {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
     cluster.node("a", {FUSE: 1})

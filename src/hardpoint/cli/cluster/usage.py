@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from hardpoint.agent.report import Report, Served
 from hardpoint.api.conditions import Kind
-from hardpoint.api.model import dra_device_name, natural_order
+from hardpoint.api.model import Api, dra_device_name, natural_order
 from hardpoint.cli.cluster.fleet import Fleet
 from hardpoint.cli.cluster.objects import (
     Object,
@@ -231,7 +231,7 @@ class _NodeCounter:
                 "node" if self._is_figure(name) else "device-plugin",
                 total,
                 free=None if pods is None else max(usable - held, 0),
-                held=None if pods is None else held,
+                held=None if pods is None else held + len(self._held_through("dra", name)),
                 unhealthy=self._unhealthy(name, total, usable),
                 holders=self._limit_holders(name, None if pods is None else users),
                 problems=reported.problems if reported else [],
@@ -239,6 +239,10 @@ class _NodeCounter:
                 missing=reported.missing if reported else "",
             )
         return found
+
+    def _held_through(self, api: Api, name: str) -> set[str]:
+        """After a change of API, only the agent knows of the IDs that pods have through the other one."""
+        return {hold.id for hold in self._report.holds if (hold.resource, hold.api) == (name, api)}
 
     def _is_figure(self, name: str) -> bool:
         return name in self._figures or not is_extended(name)
@@ -292,7 +296,7 @@ class _NodeCounter:
             "dra",
             total=len(ids),
             free=None if allocations is None else len(usable - (held - shared)),
-            held=None if allocations is None else len(held),
+            held=None if allocations is None else len(held) + len(self._held_through("device-plugin", name)),
             unhealthy=max(len(ids.keys() - usable) - set_aside, 0),
             holders=self._claim_holders(name, [(claim, ids[device]) for claim, device in ours]),
             problems=reported.problems if reported else [],

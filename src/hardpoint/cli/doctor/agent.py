@@ -34,7 +34,7 @@ def check_config(report: Report) -> Iterator[Finding]:
     if report.recovery_obstacle:
         remedy = (
             "Give the agent what it lacks. With the chart, host.criSocket must be the runtime's socket, "
-            "and runtimeSocket not false."
+            "runtimeSocket not false, and the holders' entry still in the config."
         )
         yield warning("recovery", f"may only be able to report: {report.recovery_obstacle}", remedy)
     if report.pending:
@@ -42,8 +42,11 @@ def check_config(report: Report) -> Iterator[Finding]:
         remedy = "Restart it now, and change the pods' manifests to match. Or undo the change."
         yield failure("config", cause, remedy)
     if report.config_refusal:
-        cause = f"the agent keeps an earlier config, which a restart would lose: {report.config_refusal}"
-        remedy = "Correct the config, and test it with `hardpoint check --strict FILE`."
+        cause = f"the agent keeps an earlier config: {report.config_refusal}"
+        remedy = (
+            "Correct the config, and test it with `hardpoint check --strict FILE`. "
+            "Helm's --reuse-values keeps a misspelt key, so upgrade once without that flag."
+        )
         yield failure("config", cause, remedy)
 
 

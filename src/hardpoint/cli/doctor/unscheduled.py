@@ -53,10 +53,14 @@ def explain_unscheduled(
     if failures([*findings, *claims.findings]):
         return findings
 
-    message = condition(pod, "PodScheduled").get("message") or "it has not looked at the pod yet"
+    scheduled = condition(pod, "PodScheduled")
+    message = scheduled.get("message") or "it has not looked at the pod yet"
     cause = f"the scheduler says: {message}"
     remedy = f"See {describe_command(pod)}."
-    if claims.narrowed:
+    if claims.narrowed and scheduled.get("reason") == "SchedulerError":
+        cause = f"a selector of {abridged(claims.narrowed)} may fail on some device; {cause}"
+        remedy = "Guard each attribute with has(), since one device that lacks it fails the whole claim."
+    elif claims.narrowed:
         cause = f"{abridged(claims.narrowed)} may ask for what no free device has; {cause}"
         remedy = "Compare its selectors and capacity with `kubectl get resourceslices -o yaml`."
     elif fleet.nodes and demands and not fleet.gaps:

@@ -27,6 +27,7 @@ from hardpoint.core.names import abridged
 
 _CONTROLLERS_CHECKED = 50
 # The kubelet gives these reasons when a plugin or the runtime cannot give a container its device.
+_NOT_PLACED = ("Unschedulable", "SchedulerError")  # The second is for a claim whose selector fails.
 _DEVICE_WAITS = ("CreateContainerError", "PreStartHookError", "CreateContainerConfigError")
 
 
@@ -82,7 +83,7 @@ async def check_workloads(client: Client, fleet: Fleet, namespace: str) -> list[
 
 
 def _check_waiting(pods: list[Object]) -> Iterator[Finding]:
-    unscheduled = [pod for pod in pods if condition(pod, "PodScheduled").get("reason") == "Unschedulable"]
+    unscheduled = [pod for pod in pods if condition(pod, "PodScheduled").get("reason") in _NOT_PLACED]
     groups = {"Pending": unscheduled, "not starting": list(filter(_waits_on_its_node, pods))}
     for state, group in groups.items():
         names = list(map(full_name, group))

@@ -9,7 +9,9 @@ from hardpoint.cli import execute, options
 from hardpoint.config import Registry, Source
 from hardpoint.providers import installed
 
-_OBJECTS_PER_COLLECTION = 5000  # With the default of 700, collecting takes much of a large scan.
+# With the default of 700 new objects, collecting takes much of a large scan. The older generations are
+# collected as often as by default, or their garbage would fragment the heap.
+_COLLECTION_THRESHOLDS = 2000, 3, 3
 
 
 def _command(registry: Registry) -> click.Command:
@@ -25,7 +27,7 @@ def _command(registry: Registry) -> click.Command:
         from hardpoint.agent.main import run_agent
 
         gc.freeze()
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        gc.set_threshold(*_COLLECTION_THRESHOLDS)
         gc.enable()
         run_agent(Source.from_flags(registry, flags))
 

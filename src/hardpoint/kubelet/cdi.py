@@ -53,7 +53,9 @@ def write_spec(path: Path, kind: str, edits: Mapping[str, Edits]) -> None:
 
 def remove_spec(path: Path) -> None:
     """Also removes what a write that was killed left of it."""
-    for file in (path, *path.parent.glob(f".{path.name}.*")):
+    # A pattern with the name in it would be compiled, and then cached, for each claim.
+    partial = [file for file in path.parent.glob(".*") if file.name.startswith(f".{path.name}.")]
+    for file in (path, *partial):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             file.unlink()
 

@@ -54,7 +54,7 @@ soak: $(VENV)/dev.installed
 # Needs root.
 soak-cluster: $(VENV)/dev.installed
 	tests/cluster/lab-cluster install
-	$(BIN)/pytest tests/cluster/test_faults.py tests/cluster/test_port_moves.py tests/cluster/test_port_network.py tests/cluster/test_dra_ports.py --soak --timeout 3600 $(ARGS)
+	$(BIN)/pytest tests/cluster/test_faults.py tests/cluster/test_port_moves.py tests/cluster/test_port_network.py tests/cluster/test_dra_ports.py tests/cluster/test_child_links.py --soak --timeout 3600 $(ARGS)
 	$(BIN)/pytest tests/cluster/soak_cpu.py tests/cluster/soak_churn.py
 	tests/kernel/lab-vm install
 	$(BIN)/pytest tests/kernel/nitro/soak_kubelet.py --timeout 3600

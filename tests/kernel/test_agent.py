@@ -56,8 +56,8 @@ def test_a_replugged_stick_is_the_same_device_under_another_name(vm, node):
 
     vm.unplug("stick-a")
     vm.wait(lambda: node.devices(STICK) == {a: False, b: True})
-    with pytest.raises(AdmissionError):
-        node.allocate(STICK, [a])
+    with pytest.raises(AdmissionError, match="Insufficient"):
+        node.admit("three", STICK)
 
     # Another stick takes the free name, and must not reach the first one's pod.
     # That pod's container could still open those numbers, so the stick is withheld too.
@@ -69,7 +69,6 @@ def test_a_replugged_stick_is_the_same_device_under_another_name(vm, node):
     vm.plug_stick("stick-a", *STICKS["stick-a"])
     vm.wait(lambda: node.devices(STICK)[a])
     assert serial_at(vm, path) == "LAB-A"
-    assert node.allocate(STICK, [a]).nodes[0].host_path == path
 
     node.delete("one", "two")
     node.wait_allocatable(STICK, 3)

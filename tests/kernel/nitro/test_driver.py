@@ -117,7 +117,7 @@ def test_the_tdx_preset_gives_the_directory_for_quotes_and_no_more_of_configfs(v
     )
     node.configure("devices: [tdx]")
     node.wait_offered("devic.es/tdx", 110)
-    script = "cd /sys/kernel/config; echo * */*; mkdir tsm/report/quote"
+    script = "cd /sys/kernel/config; echo * */*; mkdir tsm/report/quote 2>&1"
     pod = enclave_pod("attesting", {"devic.es/tdx": 1}, ["sh", "-c", script])
     del pod["spec"]["securityContext"]
     listing, attempt = node.run_pod(pod).splitlines()

@@ -25,7 +25,7 @@ class Own:
     """
 
     def __init__(self, bus, plug, path, is_tty, beliefs, any_serial):
-        self.label, self.is_tty = plug.label, is_tty
+        self.granted, self.label, self.is_tty = plug, plug.label, is_tty
         self._path, self._beliefs, self._any_serial = path, beliefs, any_serial
         self.look(bus, surely=True)
 
@@ -116,7 +116,13 @@ class Oracle:
         """Whether its sticks are surely there, and no other pod has as good a claim to one."""
         if not all(own.surely(self._bus) for own in self._holdings[pod].own):
             return False
-        return not self._surely_own(pod) & self._claimed_by_rivals(pod)
+        return not self._surely_own(pod) & self._disputed(pod)
+
+    def _disputed(self, pod):
+        """A stick has one owner. So one that has moved into the port of its pod's other stick is not both."""
+        stands_for = {(own.surely(self._bus), own.granted) for own in self._holdings[pod].own}
+        times = Counter(plug for plug, _ in stands_for if plug)
+        return self._claimed_by_rivals(pod) | {plug for plug in times if times[plug] > 1}
 
     def _claimed_by_rivals(self, pod):
         rivals = (other for other, _ in self._holders() if not self._may_share(pod, other))
@@ -221,7 +227,7 @@ class Oracle:
 
     def stopped_for_wrong_hardware(self, pod):
         self.counts["stops"] += 1
-        disputed = self._claimed_by_rivals(pod)
+        disputed = self._disputed(pod)
         changed = ((own, plug) for own, plug in self._files_now(pod) if plug not in self._plugs_at_start[pod])
         is_wrong = any(plug != own.surely(self._bus) or plug in disputed for own, plug in changed)
         assert is_wrong, f"{pod.name} was stopped, though each of its files leads to its own stick"

@@ -39,6 +39,7 @@ _PREFIX = "config."
 _ROOT = f"{_PREFIX}file"
 _OPENING = '  "definitions": {\n'
 _NULL = {"type": "null"}
+_ALL_TYPES = ("string", "number", "boolean", "array", "object", "null")
 _NOT_BLANK = r"\S[\s\S]*"
 _EXPONENT = r"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+"
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
@@ -240,9 +241,8 @@ class _Writer:
         if is_struct(wanted):
             return self._struct(wanted, complete)
         schema = self._value(wanted, complete)
-        if isinstance(schema.get("type"), list) and len(members(wanted)) == 1:
-            return schema | {"type": [name for name in schema["type"] if name != "null"]}
-        return schema
+        types = schema.get("type", _ALL_TYPES)
+        return schema | {"type": [name for name in types if name != "null"]}
 
     def _text(self, facts: Mapping[str, Any]) -> Schema:
         pattern = facts.get("pattern") or (_NOT_BLANK if facts.get("min_length") else "")

@@ -141,6 +141,8 @@ def test_odd_values_under_every_key(request, struct, wrap):
         {"devices": ["kwm"]},
         {"devices": ["kvm", "kvm"]},
         {"devices": [None]},
+        {"onload": {"mode": "exclusive", "claimsMaySet": [None]}},
+        {"onload": {"mode": "exclusive", "network": {"sysctls": {"net.core.somaxconn": None}}}},
         {"device": [{"name": 1, "count": "many", "usb": [], "groups": []}]},
         {"device": [{"name": "a/b"}]},
         {"devices": [{"name": "a", "count": "many"}]},

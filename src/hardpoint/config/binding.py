@@ -22,6 +22,7 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fal
 _META_FACTS = ("ge", "gt", "le", "lt", "min_length", "max_length", "description", "examples")
 _EXPECTED = "Expected "  # With this, msgspec starts to say what a type takes.
 _PLAIN_WORDS = {
+    "`int | str`": "a whole number or text",
     "`int`": "a whole number",
     "`float`": "a number",
     "`str`": "text",

@@ -175,9 +175,12 @@ class Oracle:
     def _look(self, surely):
         labels = Counter(plug.label for plug in self._bus.plugs.values())
         self._twins_seen.update(label for label, count in labels.items() if count > 1)
-        for _, holding in self._holders():
+        claimed = {pod: self._claimed_by_rivals(pod) for pod, _ in self._holders()}
+        for pod, holding in self._holders():
             for own in holding.own:
-                own.look(self._bus, surely)
+                # A look-alike that is another pod's says nothing of where this pod's stick is.
+                is_anothers = not claimed[pod].isdisjoint(own.possibly(self._bus))
+                own.look(self._bus, surely and not is_anothers)
 
     def started(self, pod):
         self.counts["starts"] += 1

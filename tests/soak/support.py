@@ -112,6 +112,7 @@ class Widgets:
         self._host, self._kubelet, self._soak, self._dice = host, kubelet, soak, soak.random
         self._paths = {}  # by pod
         self._granted = {}  # when, by device ID
+        self._last_ended = []  # the device IDs of the pod that ended last
 
     def toggle(self, number):
         (self._host.remove if number in self.plugged else self._host.plug)(f"/dev/widget{number}")
@@ -127,6 +128,11 @@ class Widgets:
             self._soak.due_from = time.monotonic()
         return listed is not None and plugged <= healthy <= plugged | held
 
+    async def restart_kubelet(self):
+        """A new kubelet may have yet to list a pod, so one that has just ended counts as held for a moment."""
+        await self._kubelet.restart()
+        self._granted |= dict.fromkeys(self._last_ended, time.monotonic())
+
     async def change_holders(self):
         """End one pod or start one, which must get a present device that no other has."""
         free = {f"/dev/widget{number}" for number in self.plugged} - set(self._paths.values())
@@ -137,6 +143,7 @@ class Widgets:
             self._granted |= dict.fromkeys(self._kubelet.pods[pod][WIDGET], time.monotonic())
         elif self._paths:
             pod = self._dice.choice(sorted(self._paths))
+            self._last_ended = self._kubelet.pods[pod][WIDGET]
             self._kubelet.delete(pod)
             del self._paths[pod]
 

@@ -129,7 +129,7 @@ class Widgets:
         return listed is not None and plugged <= healthy <= plugged | held
 
     async def restart_kubelet(self):
-        """A new kubelet may have yet to list a pod, so one that has just ended counts as held for a moment."""
+        """A new kubelet may have yet to list a pod, so one that just ended counts as held for a moment."""
         await self._kubelet.restart()
         self._granted |= dict.fromkeys(self._last_ended, time.monotonic())
 

@@ -214,7 +214,8 @@ async def test_with_no_inotify_left_it_polls_until_there_is(soak, kubelet, start
     for step in range(soak.pick(2, 30)):
         widgets.toggle(soak.random.randrange(1, 8))
         if step % 2:
-            await widgets.restart_kubelet()
+            await kubelet.restart()
+            widgets.note_new_kubelet()
         await soak.calm(widgets.are_advertised)
         await widgets.change_holders()
     assert agent.log().count(f"fs.inotify.max_user_{limit}") == 1

@@ -112,7 +112,7 @@ class Widgets:
         self._host, self._kubelet, self._soak, self._dice = host, kubelet, soak, soak.random
         self._paths = {}  # by pod
         self._granted = {}  # when, by device ID
-        self._last_ended = []  # the device IDs of the pod that ended last
+        self._ended = {}  # when its pod ended, by device ID
 
     def toggle(self, number):
         (self._host.remove if number in self.plugged else self._host.plug)(f"/dev/widget{number}")
@@ -128,10 +128,10 @@ class Widgets:
             self._soak.due_from = time.monotonic()
         return listed is not None and plugged <= healthy <= plugged | held
 
-    async def restart_kubelet(self):
+    def note_new_kubelet(self):
         """A new kubelet may have yet to list a pod, so one that just ended counts as held for a moment."""
-        await self._kubelet.restart()
-        self._granted |= dict.fromkeys(self._last_ended, time.monotonic())
+        now = time.monotonic()
+        self._granted |= {id: now for id, when in self._ended.items() if now - when < GRANT_SECONDS}
 
     async def change_holders(self):
         """End one pod or start one, which must get a present device that no other has."""
@@ -143,7 +143,7 @@ class Widgets:
             self._granted |= dict.fromkeys(self._kubelet.pods[pod][WIDGET], time.monotonic())
         elif self._paths:
             pod = self._dice.choice(sorted(self._paths))
-            self._last_ended = self._kubelet.pods[pod][WIDGET]
+            self._ended |= dict.fromkeys(self._kubelet.pods[pod][WIDGET], time.monotonic())
             self._kubelet.delete(pod)
             del self._paths[pod]
 

@@ -36,6 +36,7 @@ async def test_kubelet_restarts_leak_nothing(soak, host, kubelet, start_agent, w
         for _ in range(count):
             widgets.toggle(soak.random.randrange(1, 8))
             await restart_somehow(kubelet, soak.random)
+            widgets.note_new_kubelet()
             await soak.calm(lambda: widgets.are_advertised() and kubelet.allocatable(NITRO) == 4)
             await widgets.change_holders()
 
@@ -74,6 +75,7 @@ async def test_upgrades_overlap_while_the_kubelet_restarts(soak, kubelet, start_
         agents.append(await ready_agent())
         for _ in range(soak.random.randrange(3)):
             await restart_somehow(kubelet, soak.random)
+            widgets.note_new_kubelet()
         widgets.toggle(soak.random.randrange(1, 8))
         await asyncio.sleep(soak.random.choice([0, 0.01, 0.2]))
         leaver = agents.pop(soak.random.randrange(2))
